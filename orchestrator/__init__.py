@@ -1,0 +1,31 @@
+"""Compile a PyTorch model once for a whole fleet, and load it in milliseconds."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import CacheError, CacheMiss, CompileError, Error, UsageError
+from .outcome import Outcome
+
+if TYPE_CHECKING:
+    from .runtime.module import compile
+
+# Imported on first use, so that the command starts without torch and a hit pays only for what it calls.
+_HOMES = {
+    "compile": ".runtime.module",
+}
+
+__all__ = [
+    "CacheError",
+    "CacheMiss",
+    "CompileError",
+    "Error",
+    "Outcome",
+    "UsageError",
+    "compile",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,1 @@
+"""Model to graph, graph to library. Imported only on a miss."""

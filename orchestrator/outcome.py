@@ -1,0 +1,21 @@
+"""How an executable was acquired."""
+
+from typing import Literal, NamedTuple
+
+
+class Outcome(NamedTuple):
+    """Times are in seconds, and zero for a phase that did not happen."""
+
+    status: Literal["compiled", "loaded"]
+    key: str
+    """The graph key, which names the entry."""
+    path: str
+    """The executable's file."""
+    reason: str | None = None
+    """Why the lookup missed. None on a hit."""
+    lock_wait: float = 0.0
+    lock_held: float = 0.0
+    compile_time: float = 0.0
+    """Tracing, building and publishing."""
+    load_time: float = 0.0
+    """Finding the entry, checking it and opening it."""

@@ -1,0 +1,54 @@
+"""Settings: an argument wins over `ORCHESTRATE_<NAME>`, which wins over the default. No file holds any."""
+
+import os
+from pathlib import Path
+
+from .errors import UsageError
+
+PathLike = str | os.PathLike[str]
+
+
+def environment(name: str) -> str | None:
+    """`ORCHESTRATE_<name>`. An empty value counts as unset."""
+    return os.environ.get(f"ORCHESTRATE_{name}", "").strip() or None
+
+
+def cache_dir(given: PathLike | None = None) -> Path:
+    if chosen := given or environment("CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return default_cache_dir()
+
+
+def default_cache_dir() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    try:
+        # The XDG specification says to ignore a relative path.
+        return (base if base.is_absolute() else Path.home() / ".cache") / "orchestrate"
+    except RuntimeError:
+        raise UsageError("this user has no home directory to keep a cache in; set ORCHESTRATE_CACHE_DIR") from None
+
+
+def on_miss(given: str | None = None) -> str:
+    return _choice("on_miss", given, ("compile", "error", "eager")) or "compile"
+
+
+def log_level() -> str | None:
+    return _choice("log", None, ("debug", "info", "warning", "error"))
+
+
+def lock_timeout() -> float:
+    """Seconds to wait for another process's compile before building as well."""
+    text = environment("LOCK_TIMEOUT") or "600"
+    if not text.replace(".", "", 1).isdecimal():
+        raise UsageError(f"ORCHESTRATE_LOCK_TIMEOUT is {text!r}; expected seconds, such as 600")
+    return float(text)
+
+
+def _choice(name: str, given: str | None, choices: tuple[str, ...]) -> str | None:
+    value = given or environment(name.upper())
+    if value is None:
+        return None
+    if str(value).lower() not in choices:
+        source = name if given else f"ORCHESTRATE_{name.upper()}"
+        raise UsageError(f"{source} is {value!r}; expected one of {', '.join(choices)}")
+    return value.lower()

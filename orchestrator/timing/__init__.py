@@ -1,0 +1,1 @@
+"""Timed events: the log that records them, and the tools that read it."""
