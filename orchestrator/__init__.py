@@ -7,11 +7,18 @@ from .errors import CacheError, CacheMiss, CompileError, Error, UsageError
 from .outcome import Outcome
 
 if TYPE_CHECKING:
+    from .coordinator.compile_all import Result, compile_all
+    from .example import Example
+    from .job import Job
     from .runtime.module import compile
 
 # Imported on first use, so that the command starts without torch and a hit pays only for what it calls.
 _HOMES = {
+    "Example": ".example",
+    "Job": ".job",
+    "Result": ".coordinator.compile_all",
     "compile": ".runtime.module",
+    "compile_all": ".coordinator.compile_all",
 }
 
 __all__ = [
@@ -19,9 +26,13 @@ __all__ = [
     "CacheMiss",
     "CompileError",
     "Error",
+    "Example",
+    "Job",
     "Outcome",
+    "Result",
     "UsageError",
     "compile",
+    "compile_all",
 ]
 
 

@@ -1,0 +1,104 @@
+"""Checking jobs, and expanding them into work. What can be refused without running a factory is refused here."""
+
+import difflib
+import itertools
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ..cache import targets
+from ..errors import UsageError
+from ..job import Job, Work
+
+MOST_JOBS = 10_000
+
+
+def parse(fields: Any, place: str, base: Path) -> Job:
+    """The job that the table `fields` describes, with its directory resolved against `base`. Errors name `place`."""
+    try:
+        if isinstance(fields, dict):
+            refuse_unknown_keys(fields, Job.__struct_fields__)
+        job = msgspec.convert(fields, Job, str_keys=True)
+        job = replace(job, name=job.name or job.function, directory=str((base / job.directory).absolute()))
+        _check(job)
+    except (msgspec.ValidationError, UsageError) as error:
+        problem = re.sub(r"(.*) - at (?:`key` in )?`\$\.(.*)`", r"\2: \1", str(error))
+        problem = re.sub(
+            r"^mode: Invalid enum value (.*)", r"mode is \1; expected inference, training or step", problem
+        )
+        raise UsageError(f"{place}: {problem}") from None
+    return job
+
+
+def given(jobs: Iterable[Job | str]) -> list[Job]:
+    """Jobs and factories from a caller, checked as a manifest's are. Their paths start at the working directory."""
+    parsed = []
+    for job in jobs:
+        if not isinstance(job, Job | str):
+            raise UsageError(f"{job!r} is no job; expected an orchestrator.Job or a string such as 'models.py:encoder'")
+        job = Job(job) if isinstance(job, str) else job
+        place = f"job {job.name or job.factory!r}"
+        try:
+            fields = msgspec.to_builtins(job)
+        except TypeError as error:
+            raise UsageError(f"{place}: a job holds plain data only, as a manifest does ({error})") from None
+        parsed.append(parse(fields, place, Path()))
+    return parsed
+
+
+def refuse_unknown_keys(table: dict[str, Any], known: Sequence[str]) -> None:
+    for key in table:
+        if key not in known:
+            close = difflib.get_close_matches(key.lower(), known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
+            raise UsageError(f"unknown key {key!r}; {hint}")
+
+
+def expand(jobs: Sequence[Job], task: str, arguments: dict[str, Any] | None = None) -> list[Work]:
+    """`task` for each combination and rank of `jobs`, in order, so that the ranks of a job run side by side."""
+    if sum(map(_size, jobs)) > MOST_JOBS:
+        largest = max(jobs, key=_size)
+        raise UsageError(
+            f"more than {MOST_JOBS:,} jobs, counting matrices and ranks, of which {largest.name!r} makes the most; "
+            "split them over several runs"
+        )
+    return [
+        Work(task, variant, rank, arguments or {})
+        for job in jobs
+        for variant in _variants(job)
+        for rank in range(job.ranks)
+    ]
+
+
+def _size(job: Job) -> int:
+    return job.ranks * math.prod(map(len, job.matrix.values()))
+
+
+def _variants(job: Job) -> Iterable[Job]:
+    for values in itertools.product(*job.matrix.values()):
+        chosen = dict(zip(job.matrix, values, strict=True))
+        suffix = f"[{','.join(f'{key}={value}' for key, value in chosen.items())}]" if chosen else ""
+        yield replace(job, name=job.name + suffix, params=job.params | chosen, matrix={})
+
+
+def _check(job: Job) -> None:
+    is_file = job.source.endswith(".py")
+    if not job.function.isidentifier() or not (is_file or all(map(str.isidentifier, job.source.split(".")))):
+        raise UsageError(f"factory is {job.factory!r}; expected file.py:function or package.module:function")
+    if not Path(job.directory).is_dir():
+        raise UsageError(f"there is no directory {job.directory!r}")
+    if is_file and not (path := Path(job.directory, job.source)).is_file():
+        raise UsageError(f"there is no file {str(path)!r}")
+    for key, values in job.matrix.items():
+        if not values:
+            raise UsageError(f"matrix key {key!r} has no values, which leaves no job")
+        if key in job.params:
+            raise UsageError(f"{key!r} is in both params and matrix")
+    if job.mode != "step" and (job.accumulate, job.iterations) != (1, 1):
+        raise UsageError(f'accumulate and iterations need mode = "step", and the mode is "{job.mode}"')
+    targets.split(job.target)

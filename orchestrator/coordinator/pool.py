@@ -1,0 +1,155 @@
+"""Scheduling work on local processes.
+
+The coordinator starts one template process, which imports torch and forks a fresh worker for each piece of work.
+It sends `(index, Work)`, and hears `(index, stage)` any number of times and then `(index, Reply)`.
+"""
+
+import codecs
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import NamedTuple
+
+from .. import settings
+from ..cache.store import Cache
+from ..errors import UsageError
+from ..job import Reply, Work
+from .capacity import default_procs
+
+
+class Observer:
+    """Hears how a run goes. This one passes on what the workers print, to stderr, and ignores the rest."""
+
+    def stage(self, index: int, stage: str) -> None:
+        """The work at `index` has begun `stage`, a few words for people."""
+
+    def finished(self, index: int, reply: Reply) -> None:
+        """The work at `index` has ended, and will not be tried again."""
+
+    def printed(self, text: str) -> None:
+        """The workers wrote `text` to stdout or stderr."""
+        print(text, end="", file=sys.stderr, flush=True)
+
+
+class _Template(NamedTuple):
+    channel: Connection
+    output: int
+    """The pipe that it and its workers have for stdout and stderr."""
+
+
+def run(
+    work: Sequence[Work],
+    *,
+    procs: int | None = None,
+    cache_dir: settings.PathLike | None = None,
+    preload: bool = False,
+    observer: Observer | None = None,
+) -> list[Reply]:
+    """Do each piece of work in a process of its own, `procs` at a time. A failure is a reply like any other.
+
+    `preload` imports the compiler before the first worker starts, rather than when one asks for it. No process
+    outlives this call, however it ends.
+    """
+    procs = default_procs() if procs is None else procs
+    if not isinstance(procs, int) or procs < 1:
+        raise UsageError(f"procs is {procs!r}; expected a whole number, 1 or more")
+    observer = observer or Observer()
+    environment = _environment(cache_dir)
+    replies: dict[int, Reply] = {}
+    # A library that a template imports for its workers can end it, so the second template imports none.
+    for share in (True, False):
+        if left := {index: piece for index, piece in enumerate(work) if index not in replies}:
+            flags = ["--share"] * share + ["--preload"] * preload
+            with _template(flags, environment, observer) as template, contextlib.suppress(_TemplateEnded):
+                for index, reply in _schedule(template, left, procs, observer):
+                    replies[index] = reply
+                    observer.finished(index, reply)
+    lost = Reply(error="the process that starts the workers ended twice; see what it printed", killed=True)
+    return [replies.get(index, lost) for index in range(len(work))]
+
+
+class _TemplateEnded(Exception):
+    pass
+
+
+def _schedule(
+    template: _Template, work: dict[int, Work], procs: int, observer: Observer
+) -> Iterator[tuple[int, Reply]]:
+    waiting = deque(work)
+    retried: set[int] = set()
+    running = 0
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    while waiting or running:
+        try:
+            while waiting and running < procs:
+                index = waiting.popleft()
+                template.channel.send((index, work[index]))
+                running += 1
+            ready = wait([template.output, template.channel])
+            heard = template.channel.recv() if template.channel in ready else None
+        except (EOFError, OSError):
+            raise _TemplateEnded from None
+        if template.output in ready:
+            observer.printed(decode(os.read(template.output, 1 << 16)))
+        match heard:
+            case (index, str(stage)):
+                observer.stage(index, stage)
+            case (index, Reply(killed=True)) if index not in retried:
+                running -= 1
+                retried.add(index)
+                waiting.append(index)  # Last, when the others are less likely to want the memory.
+                observer.stage(index, "killed; will try again")
+            case (index, reply):
+                running -= 1
+                yield index, reply
+
+
+@contextlib.contextmanager
+def _template(flags: list[str], environment: dict[str, str], observer: Observer) -> Iterator[_Template]:
+    ours, theirs = Pipe()
+    lifeline, anchor = Pipe(duplex=False)
+    with ours, anchor:
+        with theirs, lifeline:
+            descriptors = (theirs.fileno(), lifeline.fileno())
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "orchestrator.workers.template", *map(str, descriptors), *flags],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=descriptors,
+                env=environment,
+                process_group=0,  # Ctrl-C reaches the coordinator alone, which then ends the rest.
+            )
+        with process:
+            assert process.stdout
+            try:
+                yield _Template(ours, process.stdout.fileno())
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)  # Its workers' lifelines take them with it.
+                process.wait()
+            os.set_blocking(process.stdout.fileno(), False)
+            observer.printed((process.stdout.read() or b"").decode(errors="replace"))
+
+
+def _environment(cache_dir: settings.PathLike | None) -> dict[str, str]:
+    # A wrong setting is refused once, here, and not by every worker.
+    cache = Cache(cache_dir)
+    settings.log_level()
+    settings.lock_timeout()
+    environment = os.environ | {
+        "ORCHESTRATE_RUN": os.urandom(8).hex(),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        # Neither a pool of OpenMP or BLAS threads nor CUDA, once started, works in a forked child.
+        "OMP_NUM_THREADS": "1",
+        "MKL_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    }
+    if cache_dir or settings.environment("CACHE_DIR"):  # The default cache stays unnamed, and so private.
+        environment["ORCHESTRATE_CACHE_DIR"] = str(cache.root)
+    return environment

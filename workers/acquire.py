@@ -1,0 +1,64 @@
+"""The task behind `orchestrate compile`: build a job's model, and acquire its executable."""
+
+import logging
+from typing import Any
+
+import torch
+
+import orchestrator
+from orchestrator import settings
+from orchestrator.example import Example
+from orchestrator.job import Job, Work
+from orchestrator.timing.log import logger
+
+from .factory import build
+from .worker import Context, NeedsCompiler
+
+# The log has an event when a phase ends, which tells what begins.
+_STAGE_AFTER = {"lookup": "waiting for the lock", "lock_wait": "tracing", "trace": "compiling", "compile": "loading"}
+
+
+def acquire(work: Work, context: Context) -> dict[str, Any]:
+    """The fields of the job's Outcome. It compiles on a miss, whatever ORCHESTRATE_ON_MISS says."""
+    example = build(work.job)
+    if context.has_compiler:
+        _tell_stages(context)
+    on_miss = "compile" if context.has_compiler else "error"
+    try:
+        with torch.set_grad_enabled(work.job.mode != "inference"):
+            outcome = compiled(example, work.job, on_miss).prepare(*example.args, **example.kwargs)
+    except orchestrator.CacheMiss:
+        if context.has_compiler:
+            raise
+        raise NeedsCompiler from None
+    return dict(outcome._asdict())
+
+
+def compiled(example: Example, job: Job, on_miss: str) -> Any:
+    """What `compile` or `compile_step` makes of the example, with the job's settings."""
+    keywords: dict[str, Any] = {
+        "on_miss": on_miss,
+        "dynamic": job.dynamic or None,
+        "target": job.target,
+        "options": job.options or None,
+    }
+    if job.mode == "step":
+        return orchestrator.compile_step(
+            example.model, example.optimizer, accumulate=job.accumulate, iterations=job.iterations, **keywords
+        )
+    return orchestrator.compile(example.model, **keywords)
+
+
+def _tell_stages(context: Context) -> None:
+    shown = logging.getLevelNamesMapping()[(settings.log_level() or "warning").upper()]
+    ahead = list(_STAGE_AFTER)
+
+    def tell(record: logging.LogRecord) -> bool:
+        phase = event.phase if (event := getattr(record, "event", None)) else None
+        if phase in ahead:
+            ahead.remove(phase)  # The second lookup, under the lock, begins no wait.
+            context.tell(_STAGE_AFTER[phase])
+        return record.levelno >= shown
+
+    logger.setLevel(logging.DEBUG)
+    logger.addFilter(tell)
