@@ -1,0 +1,66 @@
+"""`orchestrate compile`."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.cells import cell_len
+
+from ...coordinator.compile_all import Result, carry_out, plan
+from ...job import Job
+from .. import options
+from ..progress import one_line, printable, showing
+from ..selection import selects_jobs
+
+_COLOURS = {"compiled": "yellow", "loaded": "green", "failed": "red"}
+_TIMES = {"lock wait": "lock_wait", "lock held": "lock_held", "compile": "compile_time", "load": "load_time"}
+
+
+@click.command("compile")
+@selects_jobs
+@options.common
+def command(jobs: list[Job], procs: int | None, cache_dir: Path | None, as_json: bool) -> int:
+    """Compile models into the cache, in parallel.
+
+    A FACTORY is file.py:function or package.module:function, and returns (model, args), (model, args, kwargs) or an
+    orchestrator.Example. With none, the jobs come from orchestrate.toml, or from [tool.orchestrate] in pyproject.toml.
+    """
+    start = time.monotonic()
+    work = plan(jobs)
+    with showing(work) as observer:
+        results = carry_out(work, procs, cache_dir, observer)
+    for piece, result in zip(work, results, strict=True):
+        if result.error:
+            click.echo(f"orchestrate: {one_line(piece.label)}: {printable(result.error)}", err=True)
+    if as_json:
+        click.echo(json.dumps({"jobs": [_fields(result) for result in results]}, indent=2))
+    else:
+        counts = Counter[str](result.status for result in results)
+        summary = ", ".join(f"{counts[status]} {status}" for status in _COLOURS if counts[status])
+        click.echo(f"{_table(results)}\n\n{summary} in {time.monotonic() - start:.1f} s")
+    return int(any(result.error for result in results))
+
+
+def _fields(result: Result) -> dict[str, Any]:
+    ending = result.outcome._asdict() if result.outcome else {"status": "failed", "error": result.error}
+    return {"name": result.name, "rank": result.rank, **ending}
+
+
+def _table(results: Sequence[Result]) -> str:
+    """Laid out by hand: rich takes a millisecond for each row, and cuts long names to fit."""
+    names = [one_line(result.name) for result in results]
+    width = max(map(cell_len, ["job", *names]))
+
+    def row(name: str, rank: object, status: str, times: Sequence[str]) -> str:
+        status = click.style(status.ljust(8), fg=_COLOURS[status]) if status in _COLOURS else status.ljust(8)
+        return "  ".join([name + " " * (width - cell_len(name)), f"{rank:>4}", status, *(f"{t:>9}" for t in times)])
+
+    rows = [click.style(row("job", "rank", "status", list(_TIMES)), bold=True)]
+    for name, result in zip(names, results, strict=True):
+        seconds = [getattr(result.outcome, field, 0) for field in _TIMES.values()]
+        rows.append(row(name, result.rank, result.status, [f"{s:.3f} s" if s else "-" for s in seconds]))
+    return "\n".join(rows)
