@@ -49,10 +49,10 @@ def work_on(work: Work, context: Context, dump: int) -> None:
     with contextlib.suppress(OSError):
         # When memory runs out, the kernel should take a worker and leave the processes that can report it.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    os.environ.update(RANK=str(work.rank), WORLD_SIZE=str(work.job.ranks), ORCHESTRATE_JOB=work.label)
     sys.meta_path.insert(0, libraries.Announcer(context.tell, work.job.source.partition(".")[0]))
     ending: NeedsCompiler | Reply
     try:
+        os.environ.update(RANK=str(work.rank), WORLD_SIZE=str(work.job.ranks), ORCHESTRATE_JOB=work.label)
         task: Callable[[Work, Context], object] = pkgutil.resolve_name(work.task)
         # Through JSON, so that no reader has to import what the task did.
         ending = Reply(json.loads(json.dumps(task(work, context))))

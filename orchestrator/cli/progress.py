@@ -17,6 +17,8 @@ from ..coordinator.pool import Observer
 from ..job import Reply, Work
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_BESIDE_NAME = 34
+"""The cells that the spinner, the longest stage and the time take in a row."""
 
 
 def printable(text: str) -> str:
@@ -71,7 +73,8 @@ class _Display(Observer):
 
     def __rich__(self) -> RenderableType:
         now = time.monotonic()
-        rows = Table.grid(Column(), Column(no_wrap=True), Column(style="cyan"), Column(justify="right"), padding=(0, 1))
+        names = Column(no_wrap=True, max_width=max(10, self.console.width - _BESIDE_NAME))
+        rows = Table.grid(Column(), names, Column(style="cyan"), Column(justify="right"), padding=(0, 1))
         # A copy, since rich draws from a thread of its own.
         for index, (stage, start) in list(self._running.items())[: max(1, self.console.height - 3)]:
             rows.add_row(self._spinner, Text(one_line(self._work[index].label)), Text(stage), f"{now - start:.0f} s")
