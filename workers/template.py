@@ -105,14 +105,14 @@ class _Template:
         self._coordinator.send((index, "building the model"))
 
     def _prepare_for(self, work: Work) -> None:
-        """Import what the worker will need."""
-        pkgutil.resolve_name(work.task)
+        """Import what the worker will need. The C++ headers start first, so that they build meanwhile."""
         if self._with_compiler and work.job.target not in self._targets:
             self._targets.add(work.job.target)
             compiler = import_module("orchestrator.compiler")
             with contextlib.suppress(Error, OSError):  # The worker meets the same fault, and reports it for its job.
                 compiler.warm_up(Cache(), work.job.target)
             compiler.preload()
+        pkgutil.resolve_name(work.task)
         gc.freeze()  # A collection in a worker would otherwise copy every page that holds an object.
 
     def _hear(self, worker: _Worker) -> None:
