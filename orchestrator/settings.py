@@ -1,11 +1,14 @@
 """Settings: an argument wins over `ORCHESTRATE_<NAME>`, which wins over the default. No file holds any."""
 
 import os
+import re
 from pathlib import Path
 
 from .errors import UsageError
 
 PathLike = str | os.PathLike[str]
+
+_SIZE = r"(?i)(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?"
 
 
 def environment(name: str) -> str | None:
@@ -42,6 +45,26 @@ def lock_timeout() -> float:
     if not text.replace(".", "", 1).isdecimal():
         raise UsageError(f"ORCHESTRATE_LOCK_TIMEOUT is {text!r}; expected seconds, such as 600")
     return float(text)
+
+
+def max_size(given: str | None = None) -> int:
+    """The cap on the cache, in bytes. `GB` is 1000 MB, and `GiB` is 1024 MiB."""
+    text = given or environment("MAX_SIZE") or "10GB"
+    if not (match := re.fullmatch(_SIZE, text)):
+        source = "the size" if given else "ORCHESTRATE_MAX_SIZE"
+        raise UsageError(f"{source} is {text!r}; expected a size, such as 500MB or 10GB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return round(float(number) * float(1024 if binary else 1000) ** power)
+
+
+def remote() -> str | None:
+    """The remote tier's address."""
+    url = environment("REMOTE")
+    if url and not re.fullmatch(r"s3://[\w.-]+(/(?!\.\.?(/|$))[\w.=+-]+)*/?", url, re.ASCII):
+        # The value is not repeated, since a wrong one may well hold a password.
+        raise UsageError("ORCHESTRATE_REMOTE is not of the form s3://bucket/prefix; credentials go in AWS_* variables")
+    return url
 
 
 def _choice(name: str, given: str | None, choices: tuple[str, ...]) -> str | None:

@@ -1,30 +1,22 @@
 """Locks that save work. Nothing's correctness depends on one, since `flock` can be missing or node-local.
 
-So a lock that cannot be had, in time or at all, is a warning, and the caller goes on without it. Importing filelock
-takes longer than a whole hit: import this module only on a miss.
+Importing filelock takes longer than a whole hit: import this module only on a miss.
 """
 
 import contextlib
 import os
-import time
-from collections.abc import Iterator
 
 import filelock
 
-from .. import settings
-from ..timing.log import HOST, Timer, logger
+from ..timing.log import Timer, logger, this_process
 from .store import Cache
-
-# A poll every 5 ms hands over quickly, but 64 such waiters burn a core that the compile needs. So a waiter sleeps for
-# a share of the time that it has waited so far.
-_SHORTEST_POLL = 0.005
-_LONGEST_POLL = 0.1
-_POLL_SHARE = 0.01
-_ANNOUNCE_AFTER = 1.0
+from .waiting import Exclusive
 
 
-class Lock:
+class Lock(Exclusive):
     """An exclusive lock among the processes and threads that share a cache. It dies with its holder."""
+
+    polls = (0.005, 0.1)
 
     def __init__(self, cache: Cache, name: str) -> None:
         self.name = name
@@ -39,65 +31,33 @@ class Lock:
         )
 
     def try_acquire(self) -> bool:
-        self._cache.make_folder(self._cache.locks)
         try:
+            self._cache.make_folder(self._cache.locks)
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
             return False
-        return True
-
-    def acquire(self) -> bool:
-        """Wait for the lock, up to the time-out. False means that the caller goes on without it."""
-        timeout = settings.lock_timeout()
-        start = time.monotonic()
-        announced = False
-        try:
-            while not self.try_acquire():
-                waited = time.monotonic() - start
-                if waited >= timeout:
-                    logger.warning(
-                        "waited %.0f s for %s; going on without the lock (see ORCHESTRATE_LOCK_TIMEOUT)",
-                        waited,
-                        self._describe(),
-                    )
-                    return False
-                if waited >= _ANNOUNCE_AFTER and not announced:
-                    logger.warning("waiting for %s", self._describe())
-                    announced = True
-                time.sleep(min(max(waited * _POLL_SHARE, _SHORTEST_POLL), _LONGEST_POLL))
-        except (OSError, NotImplementedError) as error:
+        except OSError as error:
             logger.warning("cannot lock %s (%s); going on without the lock", self._path, error)
-            return False
+            raise
         return True
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
             self._lock.release()
 
-    def _describe(self) -> str:
-        holder = ""
-        with contextlib.suppress(OSError):
-            holder = self._path.read_text(errors="replace")
-        return f"entry {self.name[:6]}, held by {holder or 'another process'}"
+    def holder(self) -> str:
+        try:
+            return self._path.read_text(errors="replace")
+        except OSError:
+            return ""
 
 
-@contextlib.contextmanager
-def held(cache: Cache, name: str, timer: Timer) -> Iterator[None]:
-    """Hold the lock `name`, timing the wait and the hold. The log's lines fall inside the hold, so they never mix."""
-    lock = Lock(cache, name)
-    with timer.phase("lock_wait", lock=name) as wait:
-        acquired = wait["acquired"] = lock.acquire()
-    if not acquired:
-        yield
-        return
-    try:
-        with timer.phase("lock_held", lock=name):
-            yield
-    finally:
-        lock.release()
+def held(cache: Cache, name: str, timer: Timer) -> contextlib.AbstractContextManager[None]:
+    """Hold the lock `name`, timing the wait and the hold."""
+    return Lock(cache, name).held(timer)
 
 
 def _sign(descriptor: int) -> None:
     with contextlib.suppress(OSError):
         os.ftruncate(descriptor, 0)
-        os.pwrite(descriptor, f"{HOST} process {os.getpid()}".encode(), 0)
+        os.pwrite(descriptor, this_process().encode(), 0)

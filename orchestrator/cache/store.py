@@ -2,7 +2,7 @@
 
     <root>/v1/entries/<key>/                            an executable's files, and entry.json with their checksums
     <root>/v1/buckets/<bucket>/<target>.<key>.<digest>  a pointer: one way to recognise a call that the entry serves
-    <root>/v1/locks/, logs/, scratch/, toolchain/
+    <root>/v1/locks/, logs/, scratch/, toolchain/, usage
 
 Everything is built aside and renamed into place, the pointer last, so a reader needs no lock and no write access.
 Nothing is synced to disk: what a power cut tears fails its checksum and is rebuilt. The checksums find damage, not
@@ -13,17 +13,29 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .. import settings
-from ..errors import CacheError, Damaged
+from ..errors import CacheError, Damaged, UsageError
+from . import pins
 
 FORMAT = "v1"
 ENTRY_FILE = "entry.json"
+
+# The names that we make, as patterns. Upkeep deletes no other, and a bundle or a remote can create no other.
+DIGEST = "[0-9a-f]{32}"
+TARGET = "[A-Za-z0-9_+-]{1,64}"
+FILE_NAME = "[A-Za-z0-9_][A-Za-z0-9_.+-]{0,200}"
+POINTER_NAME = rf"{TARGET}\.{DIGEST}\.{DIGEST}"
+POINTER_PATH = f"(?:{DIGEST}/){{1,8}}{POINTER_NAME}"
+
+_ATTEMPTS = 5
+_T = TypeVar("_T")
 
 
 class Entry(NamedTuple):
@@ -38,6 +50,11 @@ class Entry(NamedTuple):
     details: dict[str, Any]
     """What its builder wants its loaders to know."""
 
+    @property
+    def private(self) -> bool:
+        """It holds weights, and so leaves the machine only when asked for by key."""
+        return bool(self.details.get("private"))
+
 
 class Pointer(NamedTuple):
     """Leads from a bucket to an entry. The name alone tells the target and the key."""
@@ -46,8 +63,23 @@ class Pointer(NamedTuple):
     target: str
     key: str
 
+    @classmethod
+    def at(cls, path: Path) -> "Pointer":
+        target, key, _ = path.name.split(".")
+        return cls(path, target, key)
+
     def read(self) -> Any:
         return read_sealed(self.path)
+
+    def content(self) -> bytes:
+        """The file's bytes, checked."""
+        return self.checked(_read(self.path))
+
+    def checked(self, content: bytes) -> bytes:
+        """`content`, if it is what this pointer's name stands for. Another pointer's would lead to the wrong entry."""
+        if self.path.name != _pointer_name(self.target, self.key, content):
+            raise Damaged(f"pointer {self.path.name} fails its checksum")
+        return content
 
 
 def digest(value: Any) -> str:
@@ -73,24 +105,33 @@ def read_sealed(path: Path) -> Any:
     return json.loads(body)
 
 
+def describe_entry(folder: Path) -> Entry:
+    """What the entry in `folder` says of itself. Its files are not checked."""
+    try:
+        entry = Entry(folder=folder, **read_sealed(folder / ENTRY_FILE))
+        # These become parts of paths, and the entry may have come from another machine.
+        plain = re.fullmatch(TARGET, entry.target) and not any("/" in name for name in (entry.key, *entry.files.keys()))
+    except (AttributeError, TypeError, ValueError):
+        plain = False
+    if not (plain and isinstance(entry.details, dict) and isinstance(entry.compile_time, int | float)):
+        raise Damaged(f"{folder / ENTRY_FILE} does not describe an entry")
+    return entry
+
+
 def read_entry(folder: Path) -> Entry:
     """The entry in `folder`, with every file checked."""
-    entry = Entry(folder=folder, **read_sealed(folder / ENTRY_FILE))
+    entry = describe_entry(folder)
     for name, expected in entry.files.items():
-        try:
-            found = checksum(folder / name)
-        except OSError as error:
-            raise _unreadable(folder / name, error) from error
-        if found != expected:
+        if _reading(checksum, folder / name) != expected:
             raise Damaged(f"{folder / name} fails its checksum")
     return entry
 
 
 def seal_entry(folder: Path, key: str, target: str, compile_time: float, details: dict[str, Any]) -> None:
     """Make the files in `folder` an entry."""
-    files = {path.name: checksum(path) for path in sorted(folder.iterdir())}
+    files = _retry(lambda: {path.name: checksum(path) for path in sorted(folder.iterdir())})
     fields = {"key": key, "target": target, "compile_time": compile_time, "files": files, "details": details}
-    (folder / ENTRY_FILE).write_bytes(seal(fields))
+    _retry(lambda: (folder / ENTRY_FILE).write_bytes(seal(fields)))
 
 
 class Cache:
@@ -105,24 +146,116 @@ class Cache:
         self.logs = self.home / "logs"
         self.scratches = self.home / "scratch"
         self.toolchains = self.home / "toolchain"
-        # What is made inside takes the root's permissions, so a group that shares the root shares all of it.
-        self.folder_mode = self._root_mode(private=not (root or settings.environment("CACHE_DIR")))
+        self.usage = self.home / "usage"
+        # The root alone decides who may read. What is made inside is as writable as the root, so a group that shares
+        # the root shares all of it.
+        self._root_mode = _root_mode(self.root)
+        self.folder_mode = self._root_mode | 0o755
         self.file_mode = self.folder_mode & 0o666
 
     def pointers(self, bucket: str) -> list[Pointer]:
         """The pointers in `bucket`, a relative path of digests, newest first."""
-        found = []
-        for path in newest_first(self.buckets / bucket):
-            if len(fields := path.name.split(".")) == 3:
-                found.append(Pointer(path, *fields[:2]))
-        return found
+        return [Pointer.at(path) for path in newest_first(self.buckets / bucket) if path.name.count(".") == 2]
 
     def sub_buckets(self, bucket: str) -> list[str]:
         """The buckets directly inside `bucket`, newest first."""
         return [f"{bucket}/{path.name}" for path in newest_first(self.buckets / bucket)]
 
     def entry(self, key: str) -> Entry | None:
-        """The entry for `key`, or None. Raises `Damaged` if it is there but not whole."""
+        """The entry for `key`, or None, marked as just used. Raises `Damaged` if it is there but not whole."""
+        if entry := self.peek(key):
+            with contextlib.suppress(OSError):
+                os.utime(entry.folder)  # Eviction reads this time.
+        return entry
+
+    def peek(self, key: str) -> Entry | None:
+        """As `entry`, without counting as a use."""
+        # An entry that is evicted and published again while it is read looks damaged, once.
+        with contextlib.suppress(Damaged):
+            return self._entry(key)
+        return self._entry(key)
+
+    def using(self, key: str) -> contextlib.AbstractContextManager[bool]:
+        """Keep upkeep from removing the entry, between checking it and opening it. Best effort, and never waits."""
+        return pins.pinned(self.entries / key)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder on the cache's file system, removed afterwards.
+
+        Upkeep leaves it alone until the block ends, and so too the entry that it has become.
+        """
+        folder = _retry(lambda: self.make_folder(self._scratch_path()))
+        try:
+            with pins.pinned(folder) as pinned:
+                if pinned:
+                    # The suffix promises upkeep that the folder is abandoned as soon as this kernel sees no pin.
+                    with contextlib.suppress(OSError):
+                        folder = folder.rename(folder.with_suffix(f".{pins.kernel()}"))
+                yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def publish(self, folder: Path) -> Entry:
+        """Move the sealed entry in `folder`, a scratch folder, into place. A whole one already there is kept."""
+        entry = read_entry(folder)
+        home = self.entries / entry.key
+
+        def move() -> Entry:
+            for path in folder.iterdir():
+                path.chmod(self.file_mode)
+            self.make_folder(self.entries)
+            try:
+                folder.rename(home)
+            except OSError:
+                try:
+                    if rival := self.entry(entry.key):
+                        return rival
+                except Damaged:
+                    self.discard(home)
+                raise
+            return entry._replace(folder=home)
+
+        return _retry(move)
+
+    def point(self, bucket: str, entry: Entry, value: Any) -> Pointer:
+        """Add a pointer to `entry` that carries `value`. Adding the same one again only makes it the newest."""
+        content = seal(value)
+        path = self.buckets / bucket / _pointer_name(entry.target, entry.key, content)
+        self.write(path, content)
+        return Pointer.at(path)
+
+    def write(self, path: Path, content: bytes) -> None:
+        """Put a whole file at `path`, or nothing."""
+
+        def place(draft: Path) -> None:
+            draft.write_bytes(content)
+            draft.chmod(self.file_mode)
+            self.make_folder(path.parent)
+            draft.replace(path)
+
+        with self.scratch() as scratch:
+            _retry(lambda: place(scratch / path.name))
+
+    def discard(self, folder: Path) -> None:
+        """Remove a folder so that nobody sees part of it. A process that has its library open is not disturbed."""
+        # No new folder is made, so this works on a full disk.
+        self.make_folder(self.scratches)
+        with contextlib.suppress(FileNotFoundError):
+            remove(folder.rename(self._scratch_path().with_suffix(f".{pins.kernel()}")))
+
+    def make_folder(self, folder: Path) -> Path:
+        """Create `folder` and its parents, with the cache's permissions whatever the umask."""
+        if not folder.is_dir():
+            self.make_folder(folder.parent)
+            # The root, and any folders above it that are missing.
+            mode = self._root_mode if self.root.is_relative_to(folder) else self.folder_mode
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir(mode)
+                folder.chmod(mode)
+        return folder
+
+    def _entry(self, key: str) -> Entry | None:
         folder = self.entries / key
         try:
             entry = read_entry(folder)
@@ -132,86 +265,18 @@ class Cache:
             return None
         if entry.key != key:
             raise Damaged(f"{folder} holds entry {entry.key}")
-        with contextlib.suppress(OSError):
-            os.utime(folder)  # Eviction reads this time.
         return entry
 
-    @contextlib.contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """An empty folder on the cache's file system, removed afterwards."""
-        folder = self.make_folder(self.scratches / os.urandom(8).hex())
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    def _scratch_path(self) -> Path:
+        return self.scratches / os.urandom(16).hex()
 
-    def publish(self, folder: Path) -> Entry:
-        """Move the sealed entry in `folder`, a scratch folder, into place. A whole one already there is kept."""
-        entry = read_entry(folder)
-        for path in folder.iterdir():
-            path.chmod(self.file_mode)
-        home = self.make_folder(self.entries) / entry.key
-        for attempts_left in (2, 1, 0):
-            try:
-                folder.rename(home)
-                break
-            except OSError:
-                try:
-                    if rival := self.entry(entry.key):
-                        return rival
-                except Damaged:
-                    self.discard(home)
-                if not attempts_left:
-                    raise
-        return entry._replace(folder=home)
 
-    def point(self, bucket: str, entry: Entry, value: Any) -> Pointer:
-        """Add a pointer to `entry` that carries `value`. Adding the same one again only makes it the newest."""
-        path = self.buckets / bucket / f"{entry.target}.{entry.key}.{digest(value)}"
-        self.write(path, seal(value))
-        return Pointer(path, entry.target, entry.key)
-
-    def write(self, path: Path, content: bytes) -> None:
-        """Put a whole file at `path`, or nothing."""
-        with self.scratch() as scratch:
-            draft = scratch / path.name
-            draft.write_bytes(content)
-            draft.chmod(self.file_mode)
-            self.make_folder(path.parent)
-            draft.replace(path)
-
-    def discard(self, folder: Path) -> None:
-        """Remove a folder so that nobody sees part of it. A process that has its library open is not disturbed."""
-        with self.scratch() as scratch, contextlib.suppress(FileNotFoundError):
-            folder.rename(scratch / folder.name)
-
-    def make_folder(self, folder: Path) -> Path:
-        """Create `folder` and its parents, with the cache's permissions whatever the umask."""
-        if not folder.is_dir():
-            if folder == self.root:
-                folder.parent.mkdir(parents=True, exist_ok=True)
-            else:
-                self.make_folder(folder.parent)
-            with contextlib.suppress(FileExistsError):
-                folder.mkdir(self.folder_mode)
-                folder.chmod(self.folder_mode)
-        return folder
-
-    def _root_mode(self, private: bool) -> int:
-        try:
-            mode = self.root.stat().st_mode
-        except FileNotFoundError:
-            return 0o700 if private else 0o755
-        except OSError as error:
-            raise CacheError(f"the cache {self.root} cannot be opened: {error.strerror}") from error
-        if not stat.S_ISDIR(mode):
-            raise CacheError(f"the cache {self.root} is not a directory; see ORCHESTRATE_CACHE_DIR")
-        if mode & stat.S_IWOTH:
-            raise CacheError(
-                f"everybody can write to the cache {self.root}, and so run code in this process; "
-                "remove that with `chmod o-w`, or share it with a group"
-            )
-        return mode & 0o777 | stat.S_IRWXU | (stat.S_ISGID if mode & stat.S_IWGRP else 0)
+def remove(path: Path) -> None:
+    """Delete a file or a folder, which another process may be deleting too. A link is not followed."""
+    try:
+        path.unlink(missing_ok=True)
+    except IsADirectoryError:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def newest_first(folder: Path) -> list[Path]:
@@ -224,16 +289,48 @@ def newest_first(folder: Path) -> list[Path]:
     return [folder / name for _, name in sorted(found, reverse=True)]
 
 
+def _root_mode(root: Path) -> int:
+    try:
+        mode = _retry(root.stat).st_mode
+    except FileNotFoundError:
+        with contextlib.suppress(UsageError):
+            if root == settings.default_cache_dir():
+                return 0o700
+        return 0o755
+    except OSError as error:
+        raise CacheError(f"the cache {root} cannot be opened: {error.strerror}") from error
+    if not stat.S_ISDIR(mode):
+        raise CacheError(f"the cache {root} is not a directory; see ORCHESTRATE_CACHE_DIR")
+    if mode & stat.S_IWOTH:
+        raise CacheError(
+            f"everybody can write to the cache {root}, and so run code in this process; "
+            "remove that with `chmod o-w`, or share it with a group"
+        )
+    return mode & 0o777 | (stat.S_ISGID if mode & stat.S_IWGRP else 0)
+
+
+def _pointer_name(target: str, key: str, content: bytes) -> str:
+    return f"{target}.{key}.{digest([target, key, hashlib.sha256(content).hexdigest()])}"
+
+
 def _seal_line(body: bytes) -> bytes:
     return b'{"sha256":"%s"}' % hashlib.sha256(body).hexdigest().encode()
 
 
 def _read(path: Path) -> bytes:
+    return _reading(Path.read_bytes, path)
+
+
+def _reading(read: Callable[[Path], _T], path: Path) -> _T:
     try:
-        return path.read_bytes()
+        return _retry(lambda: read(path))
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise Damaged(f"{path} cannot be read: {error.strerror}") from error
 
 
-def _unreadable(path: Path, error: OSError) -> Damaged:
-    return Damaged(f"{path} cannot be read: {error.strerror}")
+def _retry(action: Callable[[], _T]) -> _T:
+    """Network file systems give a passing ESTALE, EBUSY or ENOENT, and upkeep removes folders that it finds empty."""
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(OSError):
+            return action()
+    return action()

@@ -39,10 +39,10 @@ class Timeline:
     def assert_no_overlapping_holds(self) -> None:
         """No lock was held twice at one time. Across hosts this is only as good as their clocks."""
         __tracebackhide__ = True
-        holds = sorted(self.events("lock_held"), key=lambda hold: hold.details["lock"])
+        holds = sorted(self.events("lock_held"), key=_lock_of)
         for first, second in itertools.pairwise(holds):
             self._check(
-                first.details["lock"] != second.details["lock"] or first.end <= second.start,
+                _lock_of(first) != _lock_of(second) or first.end <= second.start,
                 f"processes {first.process} and {second.process} both held lock {first.details['lock'][:6]}",
             )
 
@@ -55,3 +55,8 @@ class Timeline:
         __tracebackhide__ = True
         if not holds:
             raise AssertionError(f"{problem}\n\n{self}")
+
+
+def _lock_of(hold: Event) -> tuple[str, bool]:
+    """A lease on the remote is another lock than the local one of the same name."""
+    return hold.details["lock"], bool(hold.details.get("remote"))
