@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import CacheError, CacheMiss, CompileError, Error, UsageError
+from .errors import CacheError, CacheMiss, CompileError, Error, IndexOutOfRange, RunError, UsageError
 from .outcome import Outcome
 
 if TYPE_CHECKING:
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .example import Example
     from .job import Job
     from .runtime.module import compile
+    from .runtime.step import compile_step
 
 # Imported on first use, so that the command starts without torch and a hit pays only for what it calls.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "Result": ".coordinator.compile_all",
     "compile": ".runtime.module",
     "compile_all": ".coordinator.compile_all",
+    "compile_step": ".runtime.step",
 }
 
 __all__ = [
@@ -27,12 +29,15 @@ __all__ = [
     "CompileError",
     "Error",
     "Example",
+    "IndexOutOfRange",
     "Job",
     "Outcome",
     "Result",
+    "RunError",
     "UsageError",
     "compile",
     "compile_all",
+    "compile_step",
 ]
 
 

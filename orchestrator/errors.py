@@ -30,5 +30,9 @@ class Damaged(CacheError):
     """Stored bytes are not the ones that were written. To a lookup this is a miss."""
 
 
-class IndexOutOfRange(Error, IndexError):
-    """A token id, label or other index is out of range. The plain model raises there too."""
+class RunError(Error, RuntimeError):
+    """An executable refused its data, as the plain model would have. The next good call works."""
+
+
+class IndexOutOfRange(RunError, IndexError):
+    """A token id, label or other index is out of range."""

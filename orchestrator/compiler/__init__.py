@@ -1,1 +1,43 @@
-"""Model to graph, graph to library. Imported only on a miss."""
+"""Model to graph, graph to library. Imported only on a miss.
+
+This file imports no torch, so that the C++ toolchain can warm up while the rest is being imported.
+"""
+
+import contextlib
+import gc
+import os
+import threading
+from collections.abc import Iterator
+from importlib import import_module
+
+from .toolchain import warm_up
+
+__all__ = ["exclusive", "preload", "warm_up"]
+
+_locks = [threading.RLock()]
+os.register_at_fork(after_in_child=lambda: _locks.append(threading.RLock()))
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    """One thread traces or builds at a time, as Inductor is not thread-safe.
+
+    The garbage collector rests meanwhile: importing and lowering make millions of objects that stay alive, and passes
+    over them take a fifth of the time.
+    """
+    with _locks[-1]:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+
+
+def preload() -> None:
+    """Import all that a compile needs, so that forked workers share the cost. It starts no thread."""
+    with exclusive():
+        for module in ("tracer", "build"):
+            import_module(f".{module}", __name__)
+        import_module(".inductor", __name__).preload()

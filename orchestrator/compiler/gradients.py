@@ -1,0 +1,72 @@
+"""Tracing the backward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tracer import Tracer, Untraceable
+
+
+def trace_backward(tracer: Tracer, returned: list[Tensor]) -> dict[str, Any]:
+    """Append the backward to the graph, with a tangent as an input for each output that needs a gradient."""
+    sources = {*map(id, tracer.sources)}
+    outputs = [output for output in returned if id(output) not in sources]
+    positions = [position for position, output in enumerate(outputs) if output.requires_grad]
+    if not positions:
+        return {}
+    differentiable = [outputs[position] for position in positions]
+    reaches = [sources_of(tracer, output) for output in differentiable]
+    tangents = [
+        tracer.declare("tangent", tracer.layout_of(output)[0], output.dtype, output.device) for output in differentiable
+    ]
+    checked = tracer.faults.state()
+    found = gradients_of(tracer, differentiable, tangents)
+    tracer.faults.forget_since(checked)  # The backward runs only after the forward has passed its checks.
+    return {
+        "differentiable": positions,
+        "reaches": reaches,
+        "gradients": [(index, tracer.name_of(gradient)) for index, gradient in found.items()],
+    }
+
+
+def gradients_of(tracer: Tracer, outputs: Sequence[Tensor], tangents: Sequence[Tensor]) -> dict[int, Tensor]:
+    """The gradient of each source that has one, by its index."""
+    leaves = {id(leaf): leaf for output in outputs for leaf in _leaves(tracer, output)}
+    # Modes of the forward do not reach the backward of a loop that calls it outside them, as torch advises.
+    with torch._C._DisableAutocast():
+        gradients = torch.autograd.grad(outputs, [*leaves.values()], tangents, allow_unused=True)
+        found: dict[int, Tensor] = {}
+        for leaf, gradient in zip(leaves.values(), gradients, strict=True):
+            if gradient is not None and (index := _index(tracer, leaf)) is not None:
+                found[index] = found[index] + gradient if index in found else gradient
+    return dict(sorted(found.items()))
+
+
+def sources_of(tracer: Tracer, output: Tensor) -> list[int]:
+    return sorted({index for leaf in _leaves(tracer, output) if (index := _index(tracer, leaf)) is not None})
+
+
+def _index(tracer: Tracer, leaf: Tensor) -> int | None:
+    twin = tracer.twin(leaf)
+    return next((index for index, source in enumerate(tracer.sources) if source is twin), None)
+
+
+def _leaves(tracer: Tracer, output: Tensor) -> list[Tensor]:
+    """The leaves of the autograd graph. A weight that is handed straight to a `Function` is there as itself."""
+    leaves = [] if output.grad_fn else [output]
+    waiting, seen = [output.grad_fn], set()
+    while waiting:
+        node: Any = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            tracer.doubt = f"replay cannot see the hand-written {type(node).__name__}"
+        if hasattr(node, "variable"):
+            if node.variable._backward_hooks and not tracer.is_fake(node.variable):
+                raise Untraceable("a weight with a gradient hook is handed straight to an autograd.Function")
+            leaves.append(node.variable)
+        waiting += [following for following, _ in node.next_functions]
+    return leaves

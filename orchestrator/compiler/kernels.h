@@ -1,0 +1,2 @@
+// What Inductor's CPU kernels need.
+#include <torch/csrc/inductor/cpp_prefix.h>

@@ -1,0 +1,114 @@
+"""A binding ties an executable to a live model for one kind of call, and guards every such call."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import UsageError
+from . import private, sizes, tree
+from .call import Call, Shape, sizes_in
+from .executable import Executable
+from .observe import Observation
+from .snapshot import Snapshot
+
+
+class Binding:
+    """Its methods take the tensors in the order of the arguments' outline."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        call: Call,
+        shapes: list[Shape],
+        conditions: list[str],
+        observation: Observation,
+        snapshots: Iterable[Snapshot] = (),
+    ) -> None:
+        listener = observation.listener
+        self.executable = executable
+        self.captured = listener.captured
+        self.consulted = [*listener.consulted.values()]
+        snapshot = observation.watch.snapshot()
+        self.snapshot = next((other for other in snapshots if other.can_stand_for(snapshot)), snapshot)
+        self.is_free = any(type(size) is str for shape in shapes for size in shape)
+        self._order = call.order
+        self._result, self._updates = observation.result, observation.updates
+        self._shapes, self._covers = shapes, sizes.conjunction(dict.fromkeys(conditions))
+        self._exact = call.exact
+        # A copy of an input would not do where the model can tell, or changes it, or returns part of it.
+        self._needs_layout = listener.reads_layout or any(at < len(call.inputs) for at in executable.details["exposed"])
+        self._inputs_fit = private.tensor_guard(call.inputs, geometry=call.exact)
+        self._weights_fit = private.tensor_guard(self.consulted, geometry=True)
+        self._addresses = {*map(_address, self.captured)} if executable.mutated else None
+        self._obstacle = _obstacle(executable, call.inputs + self.captured)
+
+    def accepts(self, tensors: list[Tensor]) -> bool:
+        """The outline and the modes, and the shapes unless some are free, have been compared already."""
+        inputs = [*map(tensors.__getitem__, self._order)]
+        if not (self._inputs_fit(*inputs) and self.snapshot.holds() and self._weights_fit(*self.consulted)):
+            return False
+        if self.is_free and (
+            (free := sizes_in(self._shapes, inputs)) is None or not sizes.evaluate(self._covers, free)
+        ):
+            return False
+        return self.can_lay_out(inputs)
+
+    def can_lay_out(self, inputs: list[Tensor]) -> bool:
+        return self._exact or not self._needs_layout or all(map(Tensor.is_contiguous, inputs))
+
+    def run(self, tensors: list[Tensor], state: Sequence[Tensor] = ()) -> list[Tensor]:
+        if self._obstacle:
+            raise UsageError(self._obstacle)
+        executable = self.executable
+        inputs = [*map(tensors.__getitem__, self._order)]
+        if self._addresses is not None:
+            addresses = {*map(_address, inputs)}
+            if len(addresses) < len(inputs) or not addresses.isdisjoint(self._addresses):
+                if obstacle := _obstacle(executable, inputs + self.captured):
+                    raise UsageError(obstacle)
+        laid_out = inputs if self._exact else map(Tensor.contiguous, inputs)
+        return executable([*laid_out, *self.captured, *state, *executable.constants])
+
+    def rebuild(self, outputs: list[Tensor], leaves: tree.Leaves) -> Any:
+        """The model's result. Boxes among the arguments are changed as the model changes them."""
+        if type(self._result) is int and not self._updates:
+            return outputs[self._result]
+
+        def size(expression: str) -> Any:
+            return sizes.evaluate(expression, sizes_in(self._shapes, [leaves.tensors[at] for at in self._order]) or [])
+
+        builder = tree.Builder(outputs, leaves.boxes, size)
+        for index, outline in self._updates:
+            builder.fill(leaves.boxes[index], outline)
+        return builder.build(self._result)
+
+
+def _obstacle(executable: Executable, tensors: list[Tensor]) -> str | None:
+    """Why an executable that could be prepared cannot be called."""
+    if not executable.is_runnable:
+        return f"this machine cannot run target {executable.target}; it can only prepare it"
+    if any(tensor.is_meta for tensor in tensors):
+        return "a tensor on the meta device holds no data; such a model can be prepared, but not called"
+    by_address: dict[int, list[int]] = {}
+    for index, tensor in enumerate(tensors if executable.mutated else ()):
+        by_address.setdefault(_address(tensor), []).append(index)
+    for index in (index for index in executable.mutated if index < len(tensors)):
+        if any(
+            other != index and _overlap(tensors[index], tensors[other])
+            for other in by_address[_address(tensors[index])]
+        ):
+            return "the model changes a tensor in place that overlaps another of its inputs or weights; pass a clone"
+    return None
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    def end(tensor: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    return bool(first.numel() and second.numel()) and first.data_ptr() < end(second) and second.data_ptr() < end(first)

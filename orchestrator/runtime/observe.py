@@ -1,0 +1,191 @@
+"""Run a model's forward for a `Listener`, and leave the model as it was.
+
+The forward runs on the user's own modules with their own weights: the listener swaps tensors inside each torch call, so
+a thread that calls the plain model meanwhile sees nothing of it. A copy of the modules would not do, as code that asks
+`layer is target` would go another way on it.
+
+An executable cannot repeat Python side effects. So a forward may keep a computed tensor only in its result, its
+arguments or a buffer, and may change other state only once, as a table that is built on first use does.
+"""
+
+import contextlib
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CompileError
+from . import origins, private, tree
+from .listener import Listener
+from .request import Request
+from .watch import Change, Watch
+
+_SET_ATTRIBUTE = nn.Module.__setattr__.__code__
+_REGISTER_BUFFER = nn.Module.register_buffer.__code__
+_CONSTANT_OR_CAPTURED = re.compile(r"\b[cw]\d+(<[^>]*>)?")
+PARTS_HINT = "or compile the parts that can be traced, as in `model.block = orchestrator.compile(model.block)`"
+
+
+class Observation(NamedTuple):
+    """What a call needs beside the executable."""
+
+    listener: Listener
+    watch: Watch
+    result: tree.Outline
+    updates: list[tuple[int, tree.Outline]]
+    """The boxes among the arguments that the forward changed, such as a KV cache, and what each holds afterwards."""
+
+
+def observe(request: Request, listen: Callable[[bool], Listener]) -> Observation:
+    """`listen(again)` makes the listener for the first pass and, if that changed any state, for a second."""
+    gradients = request.mode != "inference"
+    changes: list[Change] = []
+    with private.as_compiling(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
+        try:
+            first = _observe_once(request, listen(False), changes)
+            if changed := [change.name for change in changes if change.matters]:
+                count = len(changes)
+                second = _observe_once(request, listen(True), changes)
+                changed_again = [change.name for change in changes[count:] if change.matters]
+                if changed_again or _computation(first) != _computation(second):
+                    raise CompileError(
+                        f"the forward at {forward_line(request.model)} changes `{(changed_again or changed)[0]}`, which an "
+                        f"executable cannot repeat; keep such state in a buffer, {PARTS_HINT}"
+                    )
+        finally:
+            for change in reversed(changes):
+                change.undo()
+    return first
+
+
+def keeps_tensor(place: str, name: str) -> CompileError:
+    return CompileError(
+        f"{place} keeps a computed tensor in {name}, which an executable cannot repeat; "
+        f"return it or keep it in a buffer of fixed shape, {PARTS_HINT}"
+    )
+
+
+def _observe_once(request: Request, listener: Listener, changes: list[Change]) -> Observation:
+    watch = Watch(request.model, listener.call.values(tree.OPAQUE))
+    listener.known = watch.tensors
+    args, kwargs, boxes = listener.call.rebuild(listener.inputs)
+    before = [_identities(box) for box in boxes]
+    follower = _Follower(watch, listener)
+    try:
+        with follower.following(), listener:
+            result = _run_forward(request, args, kwargs)
+        if listener.failure:
+            raise listener.failure
+        leaves = tree.Leaves(boxes, listener.size_text)
+        changed = [index for index, box in enumerate(boxes) if _identities(box) != before[index]]
+        updates = [(index, leaves.outline_box(boxes[index])) for index in changed]
+        outline = leaves.outline(result)
+        with listener:
+            outputs = follower.store_buffers(leaves.tensors)
+        with follower.following():  # A hand-written backward runs in here.
+            listener.finish(outputs, request.update.loss_of(result) if request.update else None)
+    finally:
+        follower.restore_buffers()
+        changes += (found := watch.changes())
+    for change in found:
+        leaves = tree.Leaves()
+        leaves.outline(change.new)
+        if any(map(listener.is_computed, leaves.tensors)):
+            raise keeps_tensor(f"the forward at {forward_line(request.model)}, or a hook,", f"`{change.name}`")
+    return Observation(listener, watch, outline, updates)
+
+
+def _run_forward(request: Request, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """`origins.users_line` knows this frame by its name."""
+    return request.model(*args, **kwargs) if request.hooks else request.model.forward(*args, **kwargs)
+
+
+class _Follower:
+    """Sees each Python function start, on this thread alone."""
+
+    def __init__(self, watch: Watch, listener: Listener) -> None:
+        self._watch = watch
+        self._listener = listener
+        self._passed: set[CodeType] = set()
+        self._imports = 0
+        self._buffers: dict[tuple[int, str], tuple[dict[str, Any], str, Tensor]] = {}
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        debugger = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(debugger)
+
+    def store_buffers(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Turn each `self.buffer = new` into a copy, which an executable can make. Returns the outputs to use."""
+        stores = [(old, table[name]) for table, name, old in self._buffers.values() if table[name] is not old]
+        if stores:
+            # Anything that is read afterwards may be a view of what is about to be overwritten.
+            outputs = [output.clone() for output in outputs]
+            with torch.no_grad():
+                for old, new in [(old, new.clone()) for old, new in stores]:
+                    old.copy_(new)
+        return outputs
+
+    def restore_buffers(self) -> None:
+        for table, name, old in self._buffers.values():
+            table[name] = old
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        code = frame.f_code
+        if code in self._passed:
+            return None
+        if code.co_name == "<module>":  # A lazy import is no part of the model.
+            self._imports += 1
+            return self._on_import
+        if self._imports:
+            return None
+        if code is _SET_ATTRIBUTE or code is _REGISTER_BUFFER:
+            self._on_assignment(frame)
+            return None
+        self._passed.add(code)
+        if not origins.is_neutral_file(code.co_filename):
+            self._watch.enter(code, frame.f_globals)
+        return None
+
+    def _on_import(self, frame: FrameType, event: str, arg: Any) -> Any:
+        self._imports -= event == "return"
+        return self._on_import
+
+    def _on_assignment(self, frame: FrameType) -> None:
+        """Refuse before the assignment is made, so that no other thread can find a placeholder there."""
+        module, name, value = (frame.f_locals[variable] for variable in frame.f_code.co_varnames[:3])
+        self._watch.assign(name)
+        table = vars(module).get("_buffers", {})
+        old = table.get(name)
+        if not isinstance(value, Tensor) or value is old:
+            return
+        if old is not None and (old.shape, old.dtype) == (value.shape, value.dtype):
+            self._buffers.setdefault((id(module), name), (table, name, old))
+        elif self._listener.is_computed(value) and self._watch.has_seen(module):
+            place = origins.users_line(traceback.walk_stack(frame))
+            self._listener.failure = keeps_tensor(place, f"`{type(module).__name__}.{name}`")
+            raise self._listener.failure
+
+
+def _identities(box: Any) -> tuple[Any, ...]:
+    keys, items, attributes = tree.contents(box)
+    return keys, [*attributes], [*map(tree.Identity, (*items, *attributes.values()))]
+
+
+def _computation(observation: Observation) -> list[str]:
+    """The steps, with no regard to whether a table was built in this pass or found."""
+    return [_CONSTANT_OR_CAPTURED.sub("_", text) for text in observation.listener.texts]
+
+
+def forward_line(model: nn.Module) -> str:
+    code = getattr(type(model).forward, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else type(model).__name__

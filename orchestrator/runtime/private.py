@@ -1,0 +1,144 @@
+"""Every private name of torch that the loading side relies on. tests/test_private.py pins each."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+autocast_is_on = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
+forward_grad_is_on = torch._C._is_fwd_grad_enabled
+function_mode_count = torch._C._len_torch_function_stack
+Operator = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", *BACKWARD_HOOK_TABLES)
+WEIGHT_TABLES = ("_parameters", "_buffers")
+CHILD_TABLE = "_modules"
+_COMPILING_FLAGS = ("_is_compiling_flag", "_is_exporting_flag")
+
+
+def open_library(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
+    """The function in an AOTInductor library. It checks nothing: wrong inputs give wrong numbers or a signal."""
+    aoti: Any = torch._C._aoti
+    if device.type == "cuda":
+        runner = aoti.AOTIModelContainerRunnerCuda(str(path), 1, str(device), str(path.parent))
+    else:
+        runner = aoti.AOTIModelContainerRunnerCpu(str(path), 1)
+    run: Callable[[list[Tensor]], list[Tensor]] = runner.run  # On CUDA it takes the current stream at each call.
+    return run
+
+
+def tensor_guard(tensors: Sequence[Tensor], *, geometry: bool) -> Callable[..., bool]:
+    """A check, in C++, that its arguments are like `tensors`, which must be distinct.
+
+    It compares type, dtype, device, rank, `requires_grad` and dispatch keys, and with `geometry` sizes and strides.
+    """
+    free = [[None] * tensor.dim() for tensor in tensors]
+    sizes = [list(tensor.shape) for tensor in tensors] if geometry else free
+    strides = [list(tensor.stride()) for tensor in tensors] if geometry else free
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
+    return check
+
+
+def modes() -> tuple[Any, ...]:
+    """The settings of this thread that can change what a model computes. This runs on every call."""
+    return (
+        torch.is_grad_enabled(),
+        autocast_is_on() and (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")),
+        torch.get_default_dtype(),
+        torch._C._get_deterministic_algorithms(),
+        function_mode_count() and (torch.get_default_device(), *foreign_modes()),
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._are_functorch_transforms_active(),
+        forward_ad._current_level,
+    )
+
+
+def foreign_modes() -> list[str]:
+    """The active modes and transforms that change what torch calls do. `torch.device(...)` is not one."""
+    stack = [*torch.overrides._get_current_function_mode_stack()]
+    stack += map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    names = [type(mode).__name__ for mode in stack if type(mode).__module__ != "torch.utils._device"]
+    names += ["a torch.func transform"] * torch._C._are_functorch_transforms_active()
+    return names + ["forward-mode differentiation"] * (forward_ad._current_level >= 0)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> bool:
+    on_weights = any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in weights)
+    return on_weights or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Otherwise a scheduler warns that the optimizer has not stepped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def add_one(counters: list[Tensor]) -> None:
+    torch._foreach_add_(counters, 1)
+
+
+class Placeholder(Tensor):
+    """A tensor with a shape and no data, which fails loudly if anything computes with it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{func} was given one of Orchestrate's placeholders, which hold no data")
+
+    def __repr__(self, **_: Any) -> str:
+        return f"Placeholder({tuple(self.shape)})"
+
+
+class _OnThreads:
+    """True on the threads in a set. It stands in for a flag of torch's that is process-wide."""
+
+    def __init__(self) -> None:
+        self.threads: list[int] = []
+        self.lock = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() in self.threads
+
+
+_compiling = _OnThreads()
+os.register_at_fork(after_in_child=_compiling.__init__)  # type: ignore[misc]
+
+
+def is_observing() -> bool:
+    """Whether this thread is inside `as_compiling`."""
+    return bool(_compiling)
+
+
+@contextlib.contextmanager
+def as_compiling() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` and `is_exporting()` true, on this thread alone.
+
+    Libraries such as transformers ask, and then avoid branching on data.
+    """
+    with _compiling.lock:
+        _compiling.threads.append(threading.get_ident())
+        for flag in _COMPILING_FLAGS:
+            setattr(torch.compiler, flag, _compiling)
+    try:
+        yield
+    finally:
+        with _compiling.lock:
+            _compiling.threads.remove(threading.get_ident())
+            if not _compiling.threads:
+                for flag in _COMPILING_FLAGS:
+                    setattr(torch.compiler, flag, False)

@@ -1,0 +1,131 @@
+"""Free sizes, without sympy.
+
+The free axes of a call are the symbols `s0`, `s1`, ... Sizes and conditions that depend on them are stored as Python
+expressions. They come from the cache, whose writers can run code here anyway.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+_NAMESPACE = {"math": math, "torch": torch}
+
+_OPERATORS = {
+    **{"add": "+", "sub": "-", "mul": "*", "mod": "%", "int_floordiv": "//", "lshift": "<<", "rshift": ">>"},
+    **{"int_truediv": "/", "float_truediv": "/", "pow_by_natural": "**", "float_pow": "**"},
+    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
+    **{"sym_and": "and", "sym_or": "or", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
+}
+_FUNCTIONS = {
+    **{"sym_max": "max", "sym_min": "min", "abs": "abs", "neg": "-", "pos": "+", "sym_not": "not "},
+    **{"sym_float": "float", "trunc": "math.trunc", "floor": "math.floor", "ceil": "math.ceil"},
+    **{"sym_sqrt": "math.sqrt", "round": "round"},
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def function(expression: str, count: int) -> Callable[..., Any]:
+    """`expression` as a function of `count` free sizes."""
+    symbols = ", ".join(f"s{index}" for index in range(count))
+    result: Callable[..., Any] = eval(f"lambda {symbols}: {expression}", _NAMESPACE)
+    return result
+
+
+def evaluate(expression: str, sizes: Sequence[int]) -> Any:
+    return function(expression, len(sizes))(*sizes)
+
+
+def conjunction(conditions: Iterable[str]) -> str:
+    return " and ".join(f"({condition})" for condition in conditions) or "True"
+
+
+def first_broken(conditions: Iterable[str], sizes: Sequence[int]) -> str | None:
+    return next((condition for condition in conditions if not evaluate(condition, sizes)), None)
+
+
+class Assumptions:
+    """Hands out free sizes, and notes each time that Python code acts on the value of one.
+
+    Code that has run with them would take the same path at any sizes that meet `conditions`. That is what lets one
+    replay vouch for every length.
+    """
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = sizes
+        self.conditions: dict[str, None] = {}
+
+    def size(self, expression: str | int) -> Any:
+        return expression if isinstance(expression, int) else _wrap(_Node(expression, self))
+
+    def assume(self, condition: str) -> None:
+        self.conditions[condition] = None
+
+    def pin(self) -> None:
+        """Vouch for the present sizes only."""
+        for index, size in enumerate(self.sizes):
+            self.assume(f"s{index} == {size}")
+
+
+def expression_of(size: Any) -> str:
+    text: str = size.node.text
+    return text
+
+
+def value_of(size: Any) -> Any:
+    """The value of a free size, assuming nothing."""
+    return size.node.value
+
+
+class _Node:
+    """What `torch.SymInt`, `SymFloat` and `SymBool` hand their work to. torch's own node needs sympy."""
+
+    def __init__(self, text: str, assumptions: Assumptions) -> None:
+        self.text = text
+        self.value = evaluate(text, assumptions.sizes)
+        self._assumptions = assumptions
+
+    def __getattr__(self, name: str) -> Callable[..., "_Node"]:
+        if name in _OPERATORS:
+            return lambda other: self._make(f"({self.text}) {_OPERATORS[name]} ({other.text})")
+        if name in _FUNCTIONS:
+            return lambda *rest: self._make(
+                f"{_FUNCTIONS[name]}({', '.join(getattr(node, 'text', repr(node)) for node in (self, *rest))})"
+            )
+        raise AttributeError(name)
+
+    def _make(self, text: str) -> "_Node":
+        return _Node(text, self._assumptions)
+
+    def wrap_int(self, value: float) -> "_Node":
+        return self._make(repr(value) if math.isfinite(value) else f"float('{value}')")
+
+    def int_(self, *_: Any) -> Any:
+        self._assumptions.assume(f"({self.text}) == {self.wrap_int(self.value).text}")
+        return self.value
+
+    wrap_float = wrap_bool = wrap_int
+    bool_ = guard_int = guard_float = guard_bool = expect_true = int_
+
+    def is_int(self) -> bool:
+        return type(self.value) is int
+
+    def is_float(self) -> bool:
+        return type(self.value) is float
+
+    def is_bool(self) -> bool:
+        return type(self.value) is bool
+
+    def is_constant(self) -> bool:
+        return False
+
+    is_nested_int = is_constant
+
+    def _graph_repr(self) -> str:
+        return str(self.int_())
+
+
+def _wrap(node: _Node) -> Any:
+    return (torch.SymInt if node.is_int() else torch.SymFloat if node.is_float() else torch.SymBool)(node)

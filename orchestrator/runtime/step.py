@@ -1,0 +1,99 @@
+"""`orchestrator.compile_step`: forward, backward and update as one executable."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import settings
+from ..errors import UsageError
+from ..outcome import Outcome
+from . import tree
+from .binding import Binding
+from .call import Dynamic, build_arguments, outline_arguments
+from .engine import Engine
+from .module import Executables, unwrap
+from .request import Config
+from .update import Update
+
+
+def compile_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    accumulate: int = 1,
+    iterations: int = 1,
+    cache_dir: settings.PathLike | None = None,
+    on_miss: str | None = None,
+    dynamic: Dynamic | None = None,
+    target: str = "native",
+    options: dict[str, Any] | None = None,
+) -> "CompiledStep":
+    """A function that takes the model's arguments, trains on them, and returns what the model returns.
+
+    The loss is the model's output if that is a scalar, or else its `loss` field or last element. The optimizer is SGD,
+    Adam or AdamW. The other keywords are those of `compile`.
+
+    Args:
+        accumulate: How many micro-batches are averaged for each update.
+        iterations: How many updates a call makes. The first axis of each tensor argument is split as
+            iterations x accumulate x micro-batch, and the call returns the output of the last micro-batch.
+    """
+    for name, count in (("accumulate", accumulate), ("iterations", iterations)):
+        if type(count) is not int or count < 1:
+            raise UsageError(f"{name} is {count!r}; expected a whole number from 1")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise UsageError(
+            "compile_step does not average over replicas; put DistributedDataParallel around compile(model)"
+        )
+    config = Config.checked(cache_dir, on_miss, dynamic, target, options)
+    return CompiledStep(unwrap(model), config, Update(optimizer, accumulate), iterations)
+
+
+class CompiledStep(Executables):
+    """One executable serves any count of iterations and of micro-batches: it is called once for each."""
+
+    def __init__(self, model: nn.Module, config: Config, update: Update, iterations: int) -> None:
+        self._engine = Engine(model, config, update)
+        self._update = update
+        self._count = iterations * update.accumulate
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outline, leaves = outline_arguments(args, kwargs)
+        batches = self._split(leaves.tensors)
+        binding = self._engine.find(self._engine.kind(outline), batches[0]) or self._bind(outline, batches[0])
+        run = self._update.begin([binding.captured[index] for index in binding.executable.details["updated"]])
+        accumulate = self._update.accumulate
+        for number, batch in enumerate(batches, 1):
+            outputs = binding.run(batch, run.arguments((number - 1) % accumulate))
+            if number % accumulate == 0:
+                run.commit()
+        leaves.tensors = batches[-1]
+        return binding.rebuild(outputs, leaves)
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Outcome:
+        """Load or compile the executable for these arguments, without running it or changing any state."""
+        outline, leaves = outline_arguments(args, kwargs)
+        return self._engine.prepare(*build_arguments(outline, self._split(leaves.tensors)[0])[:2])
+
+    def close(self) -> None:  # type: ignore[override]
+        """Free the executables. The model and the optimizer are untouched, and a later call loads them again."""
+        self._engine.close()
+        self._update.close()
+
+    def _bind(self, outline: tree.Outline, tensors: list[Tensor]) -> Binding:
+        return self._engine.bind(*build_arguments(outline, tensors)[:2])
+
+    def _split(self, tensors: list[Tensor]) -> list[list[Tensor]]:
+        count = self._count
+        if any(tensor.requires_grad for tensor in tensors):
+            raise UsageError("compile_step gives its inputs no gradients; detach them, or use orchestrator.compile")
+        if count == 1:
+            return [tensors]
+        for tensor in tensors:
+            if tensor.dim() and (len(tensor) % count or not len(tensor)):
+                raise UsageError(
+                    f"an input's first axis is {len(tensor)}, not a multiple of iterations x accumulate, {count}"
+                )
+        pieces = [tensor.chunk(count) if tensor.dim() else [tensor] * count for tensor in tensors]
+        return [[piece[index] for piece in pieces] for index in range(count)]

@@ -1,0 +1,172 @@
+"""Nested arguments and results, taken apart into tensors and a hashable outline, and put together again.
+
+torch's pytree knows only registered classes. This walks any list, dict, tuple, dataclass or plain object, so
+transformers' outputs and caches need no special case. An outline is one of:
+
+    3                                               the tensor at that index
+    (VALUE, type, value)                            a constant, compared by value
+    (OPAQUE, Identity)                              anything else, compared by identity
+    (SIZE, expression)                              a free size, in a result
+    (TUPLE, type, items)
+    (BOX, type, keys, items, names, attributes)     something mutable: a list, a dict or an object
+    (AGAIN, 2)                                      the box at that index, met before
+"""
+
+import copyreg
+import functools
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Outline = Any
+VALUE, OPAQUE, SIZE, TUPLE, BOX, AGAIN = "value", "opaque", "size", "tuple", "box", "again"
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONSTANTS = {type(None), bool, int, str, bytes, range, type(...), torch.dtype, torch.device, torch.memory_format}
+
+
+class Identity:
+    """Compares by identity, and keeps its object alive so that the identity is not reused."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.value is self.value
+
+
+class Leaves:
+    """Collects the distinct tensors and boxes of the values that it outlines."""
+
+    __slots__ = ("_indices", "_size_text", "boxes", "tensors")
+
+    def __init__(self, boxes: Sequence[Any] = (), size_text: Callable[[Any], str] = str) -> None:
+        self.tensors: list[Tensor] = []
+        self.boxes = [*boxes]
+        self._indices = {id(box): index for index, box in enumerate(boxes)} if boxes else {}
+        self._size_text = size_text
+
+    def outline(self, value: Any) -> Outline:
+        if isinstance(value, Tensor):
+            index = self._indices.setdefault(id(value), len(self.tensors))
+            if index == len(self.tensors):
+                self.tensors.append(value)
+            return index
+        kind = type(value)
+        if kind in _CONSTANTS:
+            return VALUE, kind, value
+        if kind is float or kind is complex:
+            return VALUE, kind, repr(value)  # As text, since 0.0 == -0.0 and nan != nan.
+        if isinstance(value, tuple):
+            return TUPLE, kind, tuple(map(self.outline, value))
+        if kind in SYMBOLIC:
+            return SIZE, self._size_text(value)
+        if _slots(kind) is None:
+            return OPAQUE, Identity(value)
+        if id(value) in self._indices:
+            return AGAIN, self._indices[id(value)]
+        self._indices[id(value)] = len(self.boxes)
+        self.boxes.append(value)
+        return self.outline_box(value)
+
+    def outline_box(self, box: Any) -> Outline:
+        keys, items, attributes = contents(box)
+        inside = self.outline
+        return BOX, type(box), keys, (*map(inside, items),), (*attributes,), (*map(inside, attributes.values()),)
+
+
+class Builder:
+    """Builds values from outlines. `boxes` starts as the boxes that the outlines may refer to, and grows."""
+
+    __slots__ = ("_size", "_tensors", "boxes")
+
+    def __init__(self, tensors: Sequence[Any], boxes: Sequence[Any] = (), size: Callable[[str], Any] = str) -> None:
+        self.boxes = [*boxes]
+        self._tensors = tensors
+        self._size = size
+
+    def build(self, outline: Outline) -> Any:
+        if type(outline) is int:
+            return self._tensors[outline]
+        tag, detail = outline[:2]
+        if tag == VALUE:
+            return detail(outline[2]) if detail is float or detail is complex else outline[2]
+        if tag == TUPLE:
+            items = [*map(self.build, outline[2])]
+            return detail._make(items) if hasattr(detail, "_make") else detail(items)
+        if tag == BOX:
+            box = _base(detail).__new__(detail)
+            self.boxes.append(box)
+            self.fill(box, outline)
+            return box
+        if tag == AGAIN:
+            return self.boxes[detail]
+        return self._size(detail) if tag == SIZE else detail.value
+
+    def fill(self, box: Any, outline: Outline) -> None:
+        """Make `box` hold what the outline says, past any `__setattr__` or `__setitem__` of its class."""
+        _, kind, keys, items, names, attributes = outline
+        base, slots = _base(kind), _slots(kind) or ()
+        if base is list:
+            list.__setitem__(box, slice(None), [*map(self.build, items)])
+        elif issubclass(base, dict):
+            base.clear(box)
+            for key, item in zip(keys, items, strict=True):
+                base.__setitem__(box, key, self.build(item))
+        namespace = getattr(box, "__dict__", {})
+        namespace.clear()
+        for name, attribute in zip(names, attributes, strict=True):
+            if name in slots:
+                object.__setattr__(box, name, self.build(attribute))
+            else:
+                namespace[name] = self.build(attribute)
+
+
+def contents(box: Any) -> tuple[tuple[Any, ...], Sequence[Any], dict[str, Any]]:
+    """The keys, items and attributes of a box."""
+    attributes = getattr(box, "__dict__", {})
+    if slots := _slots(type(box)):
+        attributes = attributes | {name: getattr(box, name) for name in slots if hasattr(box, name)}
+    if isinstance(box, dict):
+        base = _base(type(box))
+        return (*base.keys(box),), (*base.values(box),), attributes
+    return (), (*list.__iter__(box),) if isinstance(box, list) else (), attributes
+
+
+def walk(outline: Outline, path: str) -> Iterator[tuple[str, Outline]]:
+    """Every part of an outline, the whole first, with the Python expression that reaches it."""
+    yield path, outline
+    if type(outline) is int:
+        return
+    if outline[0] == TUPLE:
+        for index, item in enumerate(outline[2]):
+            yield from walk(item, f"{path}[{index}]")
+    elif outline[0] == BOX:
+        _, _, keys, items, names, attributes = outline
+        for key, item in zip(keys or range(len(items)), items, strict=True):
+            yield from walk(item, f"{path}[{key!r}]")
+        for name, attribute in zip(names, attributes, strict=True):
+            yield from walk(attribute, f"{path}.{name}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _base(kind: type) -> Any:
+    return next(base for base in (OrderedDict, dict, list, SimpleNamespace, object) if issubclass(kind, base))
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: Any) -> tuple[str, ...] | None:
+    """The attributes that instances keep outside `__dict__`, or None if they are no boxes."""
+    slots: list[str] = copyreg._slotnames(kind)  # type: ignore[attr-defined]
+    if issubclass(kind, defaultdict):
+        return ("default_factory", *slots)
+    is_plain = kind.__new__ is object.__new__ and kind is not object and not issubclass(kind, Callable)  # type: ignore[arg-type]
+    return tuple(slots) if is_plain or _base(kind) is not object else None
