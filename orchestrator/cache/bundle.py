@@ -49,9 +49,10 @@ def pack_entry(cache: Cache, entry: Entry, file: IO[bytes]) -> None:
 
 def unpack(cache: Cache, file: Path | IO[bytes], only: str | None = None) -> list[Entry]:
     """Publish what a bundle holds, or raise `CacheError` and publish nothing. With `only`, it must be that entry."""
+    cap = settings.max_size()
     try:
         with zipfile.ZipFile(file) as archive:
-            _check_listing(archive.infolist(), only)
+            _check_listing(archive.infolist(), only, cap)
             with cache.scratch() as scratch:
                 for member in archive.infolist():
                     path = scratch / member.filename
@@ -60,8 +61,6 @@ def unpack(cache: Cache, file: Path | IO[bytes], only: str | None = None) -> lis
                         shutil.copyfileobj(source, copy)
                 return _publish(cache, scratch / FORMAT)
     except _UNREADABLE as error:
-        if isinstance(error, UsageError):
-            raise
         raise Damaged(f"the bundle is truncated or damaged ({error})") from error
 
 
@@ -105,7 +104,7 @@ def _add(archive: zipfile.ZipFile, cache: Cache, entry: Entry, pointers: Iterabl
             logger.warning("a pointer to entry %s is left out: %s", entry.key[:6], damage)
 
 
-def _check_listing(members: list[zipfile.ZipInfo], only: str | None) -> None:
+def _check_listing(members: list[zipfile.ZipInfo], only: str | None, cap: int) -> None:
     expected = f"{FORMAT}/entries/{only}/{FILE_NAME}" if only else _MEMBER
     for member in members:
         if not re.fullmatch(expected, member.filename):
@@ -115,7 +114,7 @@ def _check_listing(members: list[zipfile.ZipInfo], only: str | None) -> None:
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.header_offset < 0:
             raise Damaged(f"the bundle's record of {member.filename} is damaged")
     # zipfile reads no more of a member than the size that it declares.
-    size, cap = sum(member.file_size for member in members), settings.max_size()
+    size = sum(member.file_size for member in members)
     if size > cap:
         raise CacheError(f"the bundle holds {size:,} bytes, and the cache {cap:,} at most; see ORCHESTRATE_MAX_SIZE")
 
