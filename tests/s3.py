@@ -56,7 +56,7 @@ class Server:
         }
 
     def wait_until_ready(self) -> None:
-        """SeaweedFS creates the bucket on an administrator's first write, and takes longest to allow a conditional one."""
+        """SeaweedFS creates the bucket on an administrator's first write. It is slowest to allow a conditional one."""
         from obstore.exceptions import BaseError
         from obstore.store import S3Store
 
