@@ -25,6 +25,7 @@ struct AOTInductorModel {
 };
 
 extern const size_t output_count;
+inline thread_local char last_error[1024];
 
 // The runner keeps the GIL during a call, which would stop every other Python thread.
 extern "C" __attribute__((visibility("default"))) void* PyEval_SaveThread();
@@ -41,12 +42,17 @@ EXPORT AOTInductorModelContainerRun(
   try {
     AOTInductorModel().run_impl(inputs, outputs, stream, proxy);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
+    std::snprintf(last_error, sizeof last_error, "%s", error.what());
     status = 1;
   }
   PyEval_RestoreThread(thread);
   aoti_torch_grad_mode_set_enabled(gradients);
   return status;
+}
+
+EXPORT AOTInductorGetLastError(const char** message) {
+  *message = last_error;
+  return 0;
 }
 
 EXPORT AOTInductorModelContainerGetNumOutputs(void*, size_t* count) {
@@ -65,6 +71,8 @@ EXPORT AOTInductorModelContainerDelete(void*) {
 
 // The runner looks these up as it opens a library. They manage weights, so nothing calls them, and each fails.
 #define UNUSED(name) EXPORT AOTInductorModel##name() { return 1; }
+UNUSED(ContainerCreateWithExternalConstants)
+UNUSED(ContainerDidCallLoadConstants)
 UNUSED(ContainerExtractConstantsMap)
 UNUSED(ContainerFreeInactiveConstantBuffer)
 UNUSED(ContainerGetCallSpec)

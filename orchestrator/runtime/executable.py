@@ -77,7 +77,7 @@ class Executable:
             with private.without_autocast():  # The casts are in the library already.
                 return self._libraries[role](tensors)
         except RuntimeError as error:
-            raise RunError(f"an operator in entry {self.key[:6]} failed, and wrote why to stderr") from error
+            raise RunError(f"an operator in entry {self.key[:6]} failed: {error}") from error
 
 
 class _Differentiable(torch.autograd.Function):

@@ -21,7 +21,6 @@ BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", *BACKWARD_HOOK_TABLES)
 WEIGHT_TABLES = ("_parameters", "_buffers")
 CHILD_TABLE = "_modules"
-_COMPILING_FLAGS = ("_is_compiling_flag", "_is_exporting_flag")
 
 
 def open_library(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
@@ -104,41 +103,46 @@ class Placeholder(Tensor):
         return f"Placeholder({tuple(self.shape)})"
 
 
-class _OnThreads:
-    """True on the threads in a set. It stands in for a flag of torch's that is process-wide."""
+class _Observers(list[int]):
+    """The threads that are inside `as_compiling`."""
 
     def __init__(self) -> None:
-        self.threads: list[int] = []
+        super().__init__()
         self.lock = threading.Lock()
 
-    def __bool__(self) -> bool:
-        return threading.get_ident() in self.threads
+    def has_this_thread(self) -> bool:
+        return threading.get_ident() in self
 
 
-_compiling = _OnThreads()
-os.register_at_fork(after_in_child=_compiling.__init__)  # type: ignore[misc]
+def _ask(is_observing: Callable[[], bool], flag: str) -> bool:
+    """The body that torch's two functions borrow, and so run with their own globals."""
+    return is_observing() or bool(globals()[flag])
 
 
-def is_observing() -> bool:
-    """Whether this thread is inside `as_compiling`."""
-    return bool(_compiling)
+_observers = _Observers()
+os.register_at_fork(after_in_child=_observers.__init__)  # type: ignore[misc]
+is_observing = _observers.has_this_thread
+_QUESTIONS = [
+    (function, function.__code__, f"_{function.__name__}_flag")
+    for function in (torch.compiler.is_compiling, torch.compiler.is_exporting)
+]
 
 
 @contextlib.contextmanager
 def as_compiling() -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` and `is_exporting()` true, on this thread alone.
 
-    Libraries such as transformers ask, and then avoid branching on data.
+    Libraries such as transformers ask, and then avoid branching on data. torch's own flags are process-wide, and
+    replacing the functions would miss code that has imported them by name, so their bodies are swapped.
     """
-    with _compiling.lock:
-        _compiling.threads.append(threading.get_ident())
-        for flag in _COMPILING_FLAGS:
-            setattr(torch.compiler, flag, _compiling)
+    with _observers.lock:
+        _observers.append(threading.get_ident())
+        for function, _, flag in _QUESTIONS:
+            function.__defaults__, function.__code__ = (is_observing, flag), _ask.__code__
     try:
         yield
     finally:
-        with _compiling.lock:
-            _compiling.threads.remove(threading.get_ident())
-            if not _compiling.threads:
-                for flag in _COMPILING_FLAGS:
-                    setattr(torch.compiler, flag, False)
+        with _observers.lock:
+            _observers.remove(threading.get_ident())
+            for function, code, _ in () if _observers else _QUESTIONS:
+                function.__code__, function.__defaults__ = code, None

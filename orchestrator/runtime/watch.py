@@ -124,7 +124,7 @@ class Watch:
             views += zip(_views(container), _views(old), strict=True) if old else [(_views(container)[0], ())]
         return Snapshot(
             views,
-            slots=[*self._slots.values()],
+            slots=[slot for slot in self._slots.values() if not _was_borrowed(*slot)],
             fields=[(owner, field, old) for _, owner, field, old in self._fields if old is not _ABSENT],
             classes=[(namespace, length) for namespace, length in self._namespaces if id(namespace) in self._classes],
             arrays=[(array, content) for _, array, content in self._arrays],
@@ -262,6 +262,11 @@ class Watch:
         else:
             return False
         return True
+
+
+def _was_borrowed(namespace: Any, name: str, old: Any) -> bool:
+    """Tracing sets some of torch's globals while it lasts. A snapshot with those values would never hold."""
+    return namespace.get(name) is not old and str(namespace.get("__name__")).startswith("torch.")
 
 
 def _parts(value: Any) -> Iterable[Any]:
