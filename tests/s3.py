@@ -56,7 +56,7 @@ class Server:
         }
 
     def wait_until_ready(self) -> None:
-        """SeaweedFS creates the bucket on an administrator's first write. It is slowest to allow a conditional one."""
+        """SeaweedFS creates the bucket on an administrator's first write, and stalls the next until it is 15 s old."""
         from obstore.exceptions import BaseError
         from obstore.store import S3Store
 
@@ -73,7 +73,8 @@ class Server:
         deadline = time.monotonic() + 60
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(BaseError, OSError):
-                client.put(os.urandom(8).hex(), b"ready", mode="create")
+                for name in ("first", "second"):
+                    client.put(name, b"ready")
                 return
             time.sleep(0.1)
         pytest.fail(f"SeaweedFS did not start:\n{self.log.read_text()[-2000:]}")

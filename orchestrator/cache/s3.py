@@ -22,8 +22,8 @@ except ModuleNotFoundError as error:
 
 # Seconds that a server may stay silent. obstore's defaults wait three minutes for a frozen one.
 _PATIENCE = 3
-# SeaweedFS makes those who race for one name queue for seconds, and for 13 s after it has started.
-_PATIENCE_IN_A_RACE = 20
+# SeaweedFS makes those who race for one name queue for seconds.
+_PATIENCE_IN_A_RACE = 10
 # An upload counts as silence, so it gets time for this many bytes a second.
 _SLOWEST_UPLOAD = 500_000
 
