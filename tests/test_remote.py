@@ -1,5 +1,6 @@
 """The remote tier against a real S3 server. A "machine" is a cache folder of its own."""
 
+import contextlib
 import io
 import logging
 import os
@@ -139,9 +140,11 @@ def test_a_listed_name_that_is_no_pointer_is_not_fetched(blobs, monkeypatch):
     assert fetched == []
 
 
-def test_a_frozen_server_costs_one_time_out(blobs, s3, caplog):  # noqa: F811
-    with s3.frozen():
-        assert [ask("first", model) for model in "abc"] == ["compiled"] * 3
+def test_a_server_that_freezes_during_a_compile_costs_one_warning(blobs, s3, caplog):  # noqa: F811
+    cache, tier = machine("first")
+    with contextlib.ExitStack() as freeze:
+        assert acquire(cache, "a", building=lambda: freeze.enter_context(s3.frozen()), remote=tier) == "compiled"
+        assert [ask("first", model) for model in "bc"] == ["compiled"] * 2
     [warning] = warnings(caplog)
     assert "timed out" in warning
 

@@ -22,8 +22,9 @@ except ModuleNotFoundError as error:
 
 # Seconds that a server may stay silent. obstore's defaults wait three minutes for a frozen one.
 _PATIENCE = 3
-# SeaweedFS makes those who race for one name queue for seconds.
-_PATIENCE_IN_A_RACE = 10
+# A healthy server can hold a write much longer: SeaweedFS queues those who race for one name for seconds, and every
+# writer until it is 15 s old.
+_PATIENCE_WITH_A_WRITE = 20
 # An upload counts as silence, so it gets time for this many bytes a second.
 _SLOWEST_UPLOAD = 500_000
 
@@ -50,11 +51,11 @@ class Bucket:
         return None
 
     def put(self, name: str, content: bytes) -> None:
-        with self._client(_PATIENCE + len(content) // _SLOWEST_UPLOAD) as client:
+        with self._writer(name, len(content)) as client:
             client.put(name, content, use_multipart=False)  # A crash would leave the parts behind.
 
     def create(self, name: str, content: bytes) -> bool:
-        with self._client(_PATIENCE_IN_A_RACE) as client, contextlib.suppress(AlreadyExistsError):
+        with self._writer(name, len(content)) as client, contextlib.suppress(AlreadyExistsError):
             client.put(name, content, mode="create")
             return True
         return False
@@ -66,6 +67,12 @@ class Bucket:
     def list(self, folder: str) -> list[str]:
         with self._client() as client:
             return [found["path"] for found in client.list(folder).collect()]
+
+    def _writer(self, name: str, size: int) -> contextlib.AbstractContextManager[S3Store]:
+        """A patient client, once a read has shown that the server is not frozen."""
+        with self._client() as client, contextlib.suppress(FileNotFoundError):
+            client.head(name)
+        return self._client(_PATIENCE_WITH_A_WRITE + size // _SLOWEST_UPLOAD)
 
     @contextlib.contextmanager
     def _client(self, patience: int = _PATIENCE) -> Iterator[S3Store]:
