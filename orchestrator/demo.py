@@ -76,7 +76,7 @@ def convnet(batch: int = 1) -> Example:
     return Example(model.eval(), (torch.randn(batch, 3, 32, 32),))
 
 
-def classifier(rows: int = 10) -> Example:
+def classifier(rows: int = 100) -> Example:
     """`rows` covers all the iterations of one call."""
     model = Classifier()
     batch = (torch.randn(rows, 10), torch.randint(10, (rows,)))

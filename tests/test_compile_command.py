@@ -66,10 +66,11 @@ def test_the_demo_compiles_each_model_once_and_then_nothing(orchestrate):
     jobs = json.loads(first.stdout)["jobs"]
     assert all(job.keys() == {"name", "rank", *orchestrator.Outcome._fields} for job in jobs)
     assert all(Path(job["path"]).is_file() for job in jobs)
-    ranks = [job for job in jobs if job["name"] == "encoder"]
-    assert [job["rank"] for job in ranks] == list(range(6))
-    assert sorted(job["status"] for job in ranks) == ["compiled"] + 5 * ["loaded"]
-    assert all(job["lock_wait"] > 0 for job in ranks)
+    for name in ("encoder",):
+        ranks = [job for job in jobs if job["name"] == name]
+        assert [job["rank"] for job in ranks] == list(range(6))
+        assert sorted(job["status"] for job in ranks) == ["compiled"] + 5 * ["loaded"]
+    assert all(job["lock_wait"] > 0 for job in jobs[:6]), "the encoder's ranks start together, so each meets the lock"
     assert first.stderr.count("cache file locked by process") == len(orchestrate.events("lock_held"))
     models = len({job["name"] for job in jobs})
     orchestrate.assert_compiled(models)

@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-import orchestrator
 from orchestrator import settings
 from orchestrator.example import Example
 from orchestrator.job import Job, Work
+from orchestrator.runtime.module import CompiledModule, compile
+from orchestrator.runtime.step import CompiledStep, compile_step
 from orchestrator.timing.log import logger
 
 from .factory import build
-from .worker import Context, NeedsCompiler
+from .worker import Context
 
 # The log has an event when a phase ends, which tells what begins.
 _STAGE_AFTER = {"lookup": "waiting for the lock", "lock_wait": "tracing", "trace": "compiling", "compile": "loading"}
@@ -21,20 +22,13 @@ _STAGE_AFTER = {"lookup": "waiting for the lock", "lock_wait": "tracing", "trace
 def acquire(work: Work, context: Context) -> dict[str, Any]:
     """The fields of the job's Outcome. It compiles on a miss, whatever ORCHESTRATE_ON_MISS says."""
     example = build(work.job)
-    if context.has_compiler:
-        _tell_stages(context)
-    on_miss = "compile" if context.has_compiler else "error"
-    try:
-        with torch.set_grad_enabled(work.job.mode != "inference"):
-            outcome = compiled(example, work.job, on_miss).prepare(*example.args, **example.kwargs)
-    except orchestrator.CacheMiss:
-        if context.has_compiler:
-            raise
-        raise NeedsCompiler from None
-    return dict(outcome._asdict())
+    _tell_stages(context)
+    with torch.set_grad_enabled(work.job.mode != "inference"):
+        outcome = compiled(example, work.job, on_miss="compile").prepare(*example.args, **example.kwargs)
+    return outcome._asdict()
 
 
-def compiled(example: Example, job: Job, on_miss: str) -> Any:
+def compiled(example: Example, job: Job, on_miss: str) -> CompiledModule | CompiledStep:
     """What `compile` or `compile_step` makes of the example, with the job's settings."""
     keywords: dict[str, Any] = {
         "on_miss": on_miss,
@@ -43,10 +37,11 @@ def compiled(example: Example, job: Job, on_miss: str) -> Any:
         "options": job.options or None,
     }
     if job.mode == "step":
-        return orchestrator.compile_step(
+        assert example.optimizer
+        return compile_step(
             example.model, example.optimizer, accumulate=job.accumulate, iterations=job.iterations, **keywords
         )
-    return orchestrator.compile(example.model, **keywords)
+    return compile(example.model, **keywords)
 
 
 def _tell_stages(context: Context) -> None:

@@ -23,7 +23,7 @@ from orchestrator.errors import Error
 from orchestrator.job import Reply, Work
 
 from . import libraries, lifeline
-from .worker import DUMP_SIGNAL, Context, NeedsCompiler, work_on
+from .worker import COMPILER, DUMP_SIGNAL, Context, NeedsCompiler, work_on
 
 _TICK = 0.25
 """Seconds between checks for workers that are out of time, or dead with their channel held open by a child."""
@@ -91,11 +91,11 @@ class _Template:
                 for sibling in self._workers:
                     sibling.close()
                 lifeline.tie(line.fileno())
-                work_on(work, Context(theirs, self._with_compiler), dump)
+                work_on(work, Context(theirs), dump)
             except BaseException:
                 traceback.print_exc()
             finally:
-                os._exit(1)  # The ending that it told counts, and not this status.
+                os._exit(1)
         theirs.close()
         line.close()
         worker = _Worker(index, work, pid, ours, anchor, dump, time.monotonic() + work.job.timeout)
@@ -108,7 +108,7 @@ class _Template:
         """Import what the worker will need. The C++ headers start first, so that they build meanwhile."""
         if self._with_compiler and work.job.target not in self._targets:
             self._targets.add(work.job.target)
-            compiler = import_module("orchestrator.compiler")
+            compiler = import_module(COMPILER)
             with contextlib.suppress(Error, OSError):  # The worker meets the same fault, and reports it for its job.
                 compiler.warm_up(Cache(), work.job.target)
             compiler.preload()

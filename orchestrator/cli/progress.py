@@ -39,6 +39,16 @@ def showing(work: Sequence[Work]) -> Iterator[Observer]:
         display.flush()
 
 
+def print_failures(work: Sequence[Work], errors: Sequence[str | None]) -> None:
+    """Name each piece of work that failed. Ranks tend to fail alike, so a traceback is printed once."""
+    printed = set()
+    for piece, error in zip(work, errors, strict=True):
+        if error:
+            text = error.partition("\n")[0] if error in printed else error
+            click.echo(f"orchestrate: {one_line(piece.label)}: {printable(text)}", err=True)
+            printed.add(error)
+
+
 class _Display(Observer):
     def __init__(self, work: Sequence[Work], console: Console) -> None:
         self.console = console

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 from ...coordinator.compile_all import Result, carry_out, plan
 from ...job import Job
 from .. import options
-from ..progress import one_line, printable, showing
+from ..progress import one_line, print_failures, showing
 from ..selection import selects_jobs
 
 _COLOURS = {"compiled": "yellow", "loaded": "green", "failed": "red"}
@@ -33,9 +33,7 @@ def command(jobs: list[Job], procs: int | None, cache_dir: Path | None, as_json:
     work = plan(jobs)
     with showing(work) as observer:
         results = carry_out(work, procs, cache_dir, observer)
-    for piece, result in zip(work, results, strict=True):
-        if result.error:
-            click.echo(f"orchestrate: {one_line(piece.label)}: {printable(result.error)}", err=True)
+    print_failures(work, [result.error for result in results])
     if as_json:
         click.echo(json.dumps({"jobs": [_fields(result) for result in results]}, indent=2))
     else:
