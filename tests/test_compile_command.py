@@ -141,6 +141,22 @@ def test_each_failure_is_named_and_stays_text():
         assert expected in shown.decode()
 
 
+def test_a_file_is_imported_as_its_program_would_import_it():
+    modules = {
+        "src/plain.py": "plain",
+        "src/app/nets/inner.py": "app.nets.inner",
+        "src/model-v2.py": "__factory__",
+        "src/random.py": "__factory__",
+    }
+    Path("src/app/nets").mkdir(parents=True)
+    for name in ("src/app/__init__.py", "src/app/nets/__init__.py", "src/neighbour.py"):
+        Path(name).touch()
+    for name in modules:
+        Path(name).write_text("import neighbour\ndef f(): raise LookupError(__name__)")
+    results = orchestrator.compile_all([f"{name}:f" for name in modules])
+    assert [result.error.splitlines()[0] for result in results] == [f"LookupError: {m}" for m in modules.values()]
+
+
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
