@@ -66,7 +66,7 @@ def test_the_demo_compiles_each_model_once_and_then_nothing(orchestrate):
     jobs = json.loads(first.stdout)["jobs"]
     assert all(job.keys() == {"name", "rank", *orchestrator.Outcome._fields} for job in jobs)
     assert all(Path(job["path"]).is_file() for job in jobs)
-    for name in ("encoder",):
+    for name in ("encoder", "classifier"):
         ranks = [job for job in jobs if job["name"] == name]
         assert [job["rank"] for job in ranks] == list(range(6))
         assert sorted(job["status"] for job in ranks) == ["compiled"] + 5 * ["loaded"]
