@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.utils.checkpoint
 
-from .patches import patched
+from ..patches import patched
 
 if TYPE_CHECKING:
     from .tracer import Tracer

@@ -32,6 +32,8 @@ class Operation(NamedTuple):
     results: list[str | None]
     checkpoint: int
     """The number of the activation checkpoint that it lies in, or 0."""
+    declaration: str
+    """What a custom operator says of itself and its results, which the torch build does not fix."""
 
 
 class Graph(NamedTuple):

@@ -18,7 +18,7 @@ from ..cache.store import Cache
 from ..errors import CompileError, UsageError
 from ..timing.log import logger
 from . import lean, toolchain
-from .patches import patched
+from ..patches import patched
 
 Function = Callable[..., Sequence[Tensor]]
 

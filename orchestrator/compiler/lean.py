@@ -16,10 +16,10 @@ RELEASES = ("2.11", "2.13", "2.14")
 
 _DECLARATION = re.compile(r'^(?:CACHE_TORCH_\w+\(\w+\);|extern "C" +void +\w+\([^)]*\);)', re.MULTILINE)
 _RUN = re.compile(r"^void AOTInductorModel::run_impl\(.*^} // AOTInductorModel::run_impl", re.MULTILINE | re.DOTALL)
-# Our guards replace torch's checks of the inputs, and only a GPU has a table of kernels.
-_NEEDLESS = re.compile(
-    r"^.*(?:__check_inputs_outputs|_check_aoti_runtime_check_inputs_env|auto& kernels).*$", re.MULTILINE
-)
+# Our guards replace torch's checks of the inputs, and only a GPU has a table of kernels. The check of what a convolution
+# returns stays, since its kernel is chosen when it runs.
+_CHECKING = "if (_check_aoti_runtime_check_inputs_env())"
+_NEEDLESS = re.compile(rf"^.*(?:__check_inputs_outputs|auto& kernels|{re.escape(_CHECKING)}(?!.*convolution)).*$", re.M)
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 
 
@@ -37,7 +37,7 @@ def build(cache: Cache, cpu: str, wrapper: str, kernels: str, output_count: int,
     if not (run := _RUN.search(wrapper)):
         raise CompileError("AOTInductor's wrapper has no run_impl")
     declarations = _DECLARATION.findall(wrapper, 0, run.start())
-    lean = [*declarations, f"const size_t output_count = {output_count};", _NEEDLESS.sub("", run[0])]
+    lean = [*declarations, f"const size_t output_count = {output_count};", _NEEDLESS.sub("", run[0]).replace(_CHECKING, "")]
     sources = {"wrapper": "\n".join(lean), "kernels": kernels.replace(_PREFIX, "")}
     headers = toolchain.headers(cache, cpu)
     commands, objects = [], []

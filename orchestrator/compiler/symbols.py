@@ -2,9 +2,14 @@
 
 By default torch assumes that a free size is at least 2, and is silently wrong at 1. Here a size starts at 1 and is
 "oblivious": where the general code serves 1 as well, torch takes it, and where it does not, a condition is noted.
+Some of torch still asks whether a size is 1 only to choose a layout. Any stride suits an axis of size 1, so there the
+general answer is given and nothing is noted. A question that is not known to be of that kind costs a compile at worst.
 """
 
 import contextlib
+import itertools
+import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,14 +25,52 @@ from torch.utils._sympy.printers import PythonPrinter
 from . import graph
 
 
+# Python functions of torch, and public ones whose C++ does so, that ask about sizes only to choose a layout.
+_LAYOUT_FUNCTIONS = {"_compute_stride", "argsort_sym", "should_fold", "suggest_memory_format"}
+_LAYOUT_FUNCTIONS |= {"are_strides_like_channels_last", "compute_elementwise_output_logical_to_physical_perm"}
+_LAYOUT_CALLS = {"linear", "matmul", "__matmul__", "einsum", "reshape", "reshape_as", "flatten", "contiguous", "grad"}
+_LAYOUT_CALLS |= {"multi_head_attention_forward", "scaled_dot_product_attention", "group_norm", "layer_norm", "lstm"}
+_KERNEL_CHOOSERS = {"conv", "meta_conv", "meta_convolution_backward"}
+_PLUMBING = ("symbolic_shapes.py", "sym_node.py", "recording.py", "torch/__init__.py")
+
+
+class _Environment(ShapeEnv):
+    call: str | None = ""
+    """The torch function in progress. None while the model's own Python runs."""
+    path: list[Any]
+    """What that Python has branched on."""
+
+    def evaluate_expr(self, orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(orig_expr, sympy.logic.boolalg.Boolean) and orig_expr.is_Symbol is False and hint is not None:
+            frames = [frame.f_code for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 12)]
+            names = {code.co_name for code in frames}
+            asker = next((code for code in frames if not code.co_filename.endswith(_PLUMBING)), frames[-1])
+            answer = sympy.true if hint else sympy.false
+            if names.isdisjoint(("guard_or_defer_runtime_assert", "_check_with")):
+                if self.call is None:
+                    self.path.append(orig_expr if hint else sympy.Not(orig_expr))
+                    return answer
+                is_from_cpp = "/torch/_" not in asker.co_filename and asker.co_name != "_note_squeezed_sizes"
+                is_layout = names & _LAYOUT_FUNCTIONS or (is_from_cpp and self.call in _LAYOUT_CALLS)
+                if asker.co_name in _KERNEL_CHOOSERS or (is_layout and _above_one(orig_expr) is answer):
+                    return answer
+        return super().evaluate_expr(orig_expr, hint, *args, **kwargs)
+
+
+def _above_one(question: Any) -> Any:
+    """The answer, if it is the same for all sizes from 2."""
+    return question.xreplace({symbol: sympy.Dummy(integer=True, positive=True) + 1 for symbol in question.free_symbols})
+
+
 class Symbols:
     """The free sizes `s0`, `s1`, ..., which take the path that their `hints` lead to."""
 
     def __init__(self, hints: Sequence[int], device: torch.device) -> None:
         self.device = device
-        self._environment = ShapeEnv(
+        self._environment = _Environment(
             specialize_zero_one=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
+        self._environment.path = []
         self.fake_mode = FakeTensorMode(shape_env=self._environment, allow_fallback_kernels=False)
         self.values: dict[str, Any] = {}
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
@@ -46,6 +89,19 @@ class Symbols:
     def oblivious(self) -> Iterator[None]:
         with shape_config.patch(backed_size_oblivious=True):
             yield
+
+    @contextlib.contextmanager
+    def inside(self, call: str | None) -> Iterator[None]:
+        """Say which torch function asks from now on, or with None that the model's own Python does."""
+        outer, self._environment.call = self._environment.call, call
+        try:
+            yield
+        finally:
+            self._environment.call = outer
+
+    def path(self) -> list[str]:
+        """The conditions under which the model's Python takes the branches that it took. The graph needs none."""
+        return [*dict.fromkeys(map(self.text, self._environment.path))]
 
     def tensor(self, description: graph.Input) -> Tensor:
         shape = [graph.evaluate(size, self.values) for size in description.shape]

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..patches import patched
 from . import checkpoints
 from .faults import Faults
 from .graph import Graph, Input, Operation, encode_constant, flatten, name_of
@@ -68,8 +69,9 @@ class Tracer(TorchDispatchMode):
 
     def start(self) -> None:
         self._contexts.append(stack := contextlib.ExitStack())
-        modes = self.symbols.oblivious(), enable_python_dispatcher(), self.symbols.fake_mode
-        for context in (*modes, checkpoints.inlined(self), self):
+        modes = self.symbols.oblivious(), self.symbols.inside(None), enable_python_dispatcher(), self.symbols.fake_mode
+        quiet = patched(fake_tensor.log, "exception", lambda *args, **kwargs: None)  # It logs errors that it raises.
+        for context in (*modes, quiet, checkpoints.inlined(self), self):
             stack.enter_context(context)  # type: ignore[arg-type]
 
     def stop(self) -> None:
@@ -89,14 +91,15 @@ class Tracer(TorchDispatchMode):
         return context
 
     @contextlib.contextmanager
-    def inside_a_call(self, follow: bool = False) -> Iterator[None]:
+    def inside_a_call(self, name: str, follow: bool = False) -> Iterator[None]:
         """ATen calls in here are accounted for. The Python that torch runs for them is not the model's to follow."""
         was_inside, follower = self._inside, sys.gettrace()
         self._inside = True
         if not follow:
             sys.settrace(None)
         try:
-            yield
+            with contextlib.nullcontext() if was_inside else self.symbols.inside(name):
+                yield
         finally:
             self._inside = was_inside
             sys.settrace(follower)
@@ -181,26 +184,19 @@ class Tracer(TorchDispatchMode):
                 self._twins[id(real)] = real, fake
                 self._values[id(fake)] = real
 
-    def call(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Trace one of torch's Python functions."""
-        result = func(*args, **kwargs)
-        if name == "one_hot":  # It checks its labels only when they are real.
-            with self.paused(), self.symbols.fake_mode:
-                self.faults.index(name, args[0] if args else kwargs["tensor"], result.shape[-1])
-        return result
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace in ("prim", "profiler"):
-            return func(*args, **kwargs)
-        if not self._inside:
-            makes_plain_tensor = func is aten.lift_fresh.default or func.overloadpacket is aten.empty
-            if makes_plain_tensor:  # As torch.from_numpy and torch.FloatTensor do. It will be captured.
-                with self.paused():
-                    return func(*args, **kwargs)
-            self.doubt = f"it calls {func} from outside torch's Python functions"
-        with self.inside_a_call(), torch._C.DisableTorchFunction():
-            return self._dispatch(func, args, kwargs)
+        is_accounted_for = self._inside
+        with torch._C.DisableTorchFunction():
+            if func.namespace in ("prim", "profiler"):
+                return func(*args, **kwargs)
+            with self.inside_a_call(func.__name__):
+                if not is_accounted_for:
+                    if func is aten.lift_fresh.default or func.overloadpacket is aten.empty:
+                        with self.paused():  # From torch.from_numpy or torch.FloatTensor. It will be captured.
+                            return func(*args, **kwargs)
+                    self.doubt = f"it calls {func} from outside torch's Python functions"
+                return self._dispatch(func, args, kwargs)
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.lift_fresh.default and not self.is_fake(args[0]):
@@ -214,7 +210,7 @@ class Tracer(TorchDispatchMode):
             with self.paused():
                 return self._values[id(args[0])].item()
         if func.overloadpacket is aten._assert_async:
-            return self.faults.require(args[0], "an assertion failed")
+            return self.faults.require(args[0], args[1] if args[1:] else "an assertion failed")
         if func.overloadpacket in (aten.squeeze, aten.squeeze_):
             _note_squeezed_sizes(*args)
         if func.overloadpacket in (aten.as_strided, aten.as_strided_, aten.as_strided_scatter):
@@ -236,7 +232,11 @@ class Tracer(TorchDispatchMode):
         for item in flatten(result):
             is_new = isinstance(item, Tensor) and id(item) not in self._names
             names.append(self.name_of(self._bind(item, f"t{len(self._fakes)}")) if is_new else None)
-        self._operations.append(Operation(str(operator), *encoded, names, 0 if draws else self.checkpoint))
+        declaration = ""
+        if operator.namespace != "aten":
+            results = [(item.dtype, *self.layout_of(item)) for item in flatten(result) if isinstance(item, Tensor)]
+            declaration = f"{operator._schema} {operator.tags} {results}"
+        self._operations.append(Operation(str(operator), *encoded, names, 0 if draws else self.checkpoint, declaration))
         return result
 
     def finish(self, returned: list[Tensor], extras: dict[str, Any]) -> Graph:

@@ -76,7 +76,7 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, object]) -> Mat
         facts["status"] = "missed"
         raise CacheMiss(reason)
     from .. import compiler
-    from ..cache import lock
+    from ..cache import lock, upkeep
 
     name = digest([request.recipe, request.wanted, request.target])
     with contextlib.ExitStack() as locks:
@@ -86,7 +86,10 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, object]) -> Mat
         if lookup.has_news():
             return None
         compiler.warm_up(request.config.cache, request.target)
-        return _by_graph_key(lookup, timer, may_build=True)
+        match = _by_graph_key(lookup, timer, may_build=True)
+    with contextlib.suppress(OSError):
+        upkeep.enforce_cap(request.config.cache, keep=timer.key)
+    return match
 
 
 def _by_graph_key(lookup: Lookup, timer: Timer, may_build: bool) -> Match | None:
@@ -94,7 +97,7 @@ def _by_graph_key(lookup: Lookup, timer: Timer, may_build: bool) -> Match | None
 
     request = lookup.request
     cache = request.config.cache
-    for draft, observation in drafts(lookup):
+    for draft, observation, conditions in drafts(lookup):
         timer.key = draft.key
         source = lookup.source(draft.key)
         if not source and may_build:
@@ -108,7 +111,7 @@ def _by_graph_key(lookup: Lookup, timer: Timer, may_build: bool) -> Match | None
         point(draft, cache, entry, lookup.remote)
         recording = draft.covering(source.details)
         if not sizes.first_broken(recording.conditions, sizes_in(recording.shapes, request.call.inputs) or []):
-            return Match(source, draft.bucket, recording, observation, recording.conditions)
+            return Match(source, draft.bucket, recording, observation, recording.conditions + conditions)
     return None
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import compiler
-from ..cache import upkeep
 from ..cache.store import Cache, Entry, digest, read_entry, seal_entry
 from ..errors import CompileError
 from ..timing.log import Timer, logger
@@ -39,8 +38,8 @@ class Draft(NamedTuple):
         return self.recording._replace(conditions=details["conditions"])
 
 
-def drafts(lookup: Lookup) -> Iterator[tuple[Draft, Observation]]:
-    """Drafts that cover the call, the most general first. The last is for its very shapes."""
+def drafts(lookup: Lookup) -> Iterator[tuple[Draft, Observation, list[str]]]:
+    """Drafts that cover the call, each with an observation and its conditions. The last is for these very shapes."""
     request = lookup.request
     for shapes, hints in _plans(request):
         free = sizes_in(shapes, request.call.inputs) or []
@@ -53,20 +52,27 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, Observation]]:
                 lookup.trace(request.call.shapes, [])  # If this fails too, the free axes are not to blame.
                 logger.warning("compiling for these shapes only, since with free axes %s", error)
             continue
-        if sizes.first_broken(traced.graph.conditions, free):
+        conditions = traced.graph.conditions
+        if sizes.first_broken(conditions, free):
             continue
-        fixed = [f"s{index}" for index, size in enumerate(hints) if f"s{index} == {size}" in traced.graph.conditions]
-        if fixed:
-            logger.warning("%s fixes a free axis, so each new size of it compiles again", forward_line(request.model))
-        recording = Recording(
-            shapes, hints, traced.graph.conditions, traced.passes, traced.doubt, request.wanted, request.parts
-        )
-        key = traced.key(request, request.target)
-        if doubt := traced.doubt or _doubt_after_replay(request, recording, traced.graph):
+        recording = Recording(shapes, hints, conditions, traced.passes, traced.doubt, request.wanted, request.parts)
+        is_on_path = not sizes.first_broken(traced.path, free)
+        observed, doubt = None, traced.doubt
+        if not doubt:
+            try:
+                observed = replay(request, recording, free)
+            except Mismatch as mismatch:
+                doubt = _doubt_after(mismatch, request, recording, traced.graph) if is_on_path else None
+        if not observed and not is_on_path:
+            continue
+        if doubt:
             recording = recording._replace(passes=[], doubt=doubt)
+        if fixed := [index for index, size in enumerate(hints) if f"s{index} == {size}" in conditions]:
+            logger.warning("%s fixes a free axis, so each new size of it compiles again", forward_line(request.model))
         bucket = request.free_bucket if len(fixed) < len(hints) else request.exact_bucket
+        key = traced.key(request, request.target)
         draft = Draft(key, traced.graph, bucket, recording, request.target, str(request.device), request.config.options)
-        yield draft, traced.observation
+        yield draft, *(observed or (traced.observation, traced.path))
 
 
 def build(draft: Draft, cache: Cache, timer: Timer, use: Callable[[Entry], Any] = lambda entry: None) -> Entry:
@@ -110,7 +116,6 @@ def _build_in(cache: Cache, draft: Draft, timer: Timer, use: Callable[[Entry], A
         with timer.phase("publish"):
             try:
                 entry = cache.publish(folder)
-                upkeep.enforce_cap(cache, keep=entry.key)
             except OSError as error:
                 logger.warning("cannot publish entry %s in %s: %s", entry.key[:6], cache.root, error)
     return entry
@@ -130,20 +135,15 @@ def _plans(request: Request) -> Iterator[tuple[list[Shape], list[int]]]:
     yield request.call.shapes, []
 
 
-def _doubt_after_replay(request: Request, recording: Recording, graph: Any) -> str | None:
-    """A recording is published only if replay accepts it here, where it was made."""
-    try:
-        replay(request, recording, recording.hints)
-    except Escaped:
-        raise keeps_tensor(
-            f"the forward at {forward_line(request.model)}, or a hook,", "an object of its own"
-        ) from None
-    except Mismatch as mismatch:
-        from .record import trace
+def _doubt_after(mismatch: Mismatch, request: Request, recording: Recording, graph: Any) -> str | None:
+    """Why replay refuses a recording in the very process that made it. None if a new process will accept it."""
+    from .record import trace
 
-        with compiler.exclusive():  # The first call may have filled a cache of its own, so compare two later ones.
-            second, third = (trace(request, recording.shapes, recording.hints).graph for _ in range(2))
-        if digest(second) != digest(third):
-            raise CompileError(f"the forward does something else on each call, at {mismatch}") from None
-        return None if digest(second) != digest(graph) else "it takes another path on placeholders"
-    return None
+    logger.debug("replay refuses a new recording: %s", mismatch)
+    if isinstance(mismatch, Escaped):
+        raise keeps_tensor(f"the forward at {forward_line(request.model)}, or a hook,", "an object of its own") from None
+    with compiler.exclusive():  # The first call may have filled a cache of its own, so compare two later ones.
+        second, third = (digest(trace(request, recording.shapes, recording.hints).graph) for _ in range(2))
+    if second != third:
+        raise CompileError(f"the forward does something else on each call, at {mismatch}") from None
+    return "it takes another path on placeholders" if second == digest(graph) else None

@@ -10,6 +10,8 @@ the same function, so a step's text must hold all that can change its result. Te
 """
 
 import functools
+import itertools
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -57,6 +59,8 @@ _READS |= {
 _READS |= {"sym_not", "sym_ite", "_record_function_enter_new", "_record_function_exit", *SIZE_READS, *LAYOUT_READS}
 _BY_REPR = {type(None), bool, int, float, complex, range, type(...), torch.dtype, torch.layout, torch.memory_format}
 
+_TENSOR_NAME = re.compile(r"\b([ctw]\d+)\b(<[^>]*>)?")
+
 
 class Step(NamedTuple):
     text: str
@@ -90,8 +94,7 @@ class Listener(torch.overrides.TorchFunctionMode):
         """The tensors from outside that the forward touched at all, if only for their shape."""
         self.known: Collection[int] = ()
         """The ids of those that the model or its code held before."""
-        self.texts: list[str] = []
-        """The steps so far that are not constant."""
+        self.constants: list[Tensor] = []
         self.reads_layout = False
         self.doubt: str | None = None
         """Why equal steps might not mean an equal result."""
@@ -102,6 +105,7 @@ class Listener(torch.overrides.TorchFunctionMode):
         self._tensors: dict[str, Tensor] = {}
         self._counts = {"c": 0, "t": 0}
         self._sizes: list[Any] = []
+        self._computations: list[tuple[str, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         function = _identify(func)
@@ -125,6 +129,28 @@ class Listener(torch.overrides.TorchFunctionMode):
     def finish(self, outputs: list[Tensor], loss: Tensor | None) -> None:
         """The last step: which tensors the forward returned."""
         self._finish(self._text("return", outputs, {} if loss is None else {"loss": loss}), outputs, loss)
+
+    def computation(self, constants: Sequence[Tensor] = ()) -> list[str]:
+        """The steps that are not constant, as they would be had `constants` been made in this pass and not found."""
+        found = {*map(id, constants)}
+        names = {f"w{index}": "c" for index, tensor in enumerate(self.captured) if id(tensor) in found}
+        numbers = itertools.count()
+        texts, made = [], 0
+
+        def rename(match: re.Match[str]) -> str:
+            name = match[1]
+            if name not in names:
+                names[name] = "c" if name[0] == "c" else f"#{next(numbers)}"
+            return names[name]
+
+        for text, count in self._computations:
+            renamed = _TENSOR_NAME.sub(rename, text)
+            if renamed != text and not any(mark in renamed for mark in f"#`{SIZE_SLOT}") and count > made:
+                names |= {f"t{index}": "c" for index in range(made, count)}
+            else:
+                texts.append(renamed)
+            made = count
+        return texts
 
     def size_text(self, size: Any) -> str:
         raise NotImplementedError
@@ -160,6 +186,10 @@ class Listener(torch.overrides.TorchFunctionMode):
         for tensor in tensors_in(result):
             if id(tensor) not in self._names:
                 self._name_new(tensor, "c")
+                self.constants.append(tensor)
+
+    def _note_computation(self, text: str) -> None:
+        self._computations.append((text, self._counts["t"]))
 
     def _source_of(self, tensor: Tensor) -> Tensor | None:
         """The caller's or the model's own tensor, where `tensor` is one or stands for one."""

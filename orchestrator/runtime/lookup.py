@@ -132,7 +132,9 @@ class Lookup:
                 return self._refuse(
                     1, "code", key, f"the graph differs, and replay cannot say where: {recording.doubt}"
                 )
-            observation, conditions = traced.observation, []
+            if broken := sizes.first_broken(traced.path, free):
+                return self._refuse(0, "shapes", key, f"it needs {broken}, where {_symbol_values(recording, request, free)}")
+            observation, conditions = traced.observation, traced.path
         if not (source := self.source(key)):
             return self._refuse(2, "evicted", key, "its files are no longer in the cache")
         return Match(source, bucket, recording, observation, recording.conditions + conditions)

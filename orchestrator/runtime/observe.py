@@ -9,7 +9,6 @@ arguments or a buffer, and may change other state only once, as a table that is 
 """
 
 import contextlib
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,14 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CompileError
-from . import origins, private, tree
+from . import encoders, origins, private, tree
 from .listener import Listener
 from .request import Request
 from .watch import Change, Watch
 
 _SET_ATTRIBUTE = nn.Module.__setattr__.__code__
 _REGISTER_BUFFER = nn.Module.register_buffer.__code__
-_CONSTANT_OR_CAPTURED = re.compile(r"\b[cw]\d+(<[^>]*>)?")
 PARTS_HINT = "or compile the parts that can be traced, as in `model.block = orchestrator.compile(model.block)`"
 
 
@@ -45,14 +43,14 @@ def observe(request: Request, listen: Callable[[bool], Listener]) -> Observation
     """`listen(again)` makes the listener for the first pass and, if that changed any state, for a second."""
     gradients = request.mode != "inference"
     changes: list[Change] = []
-    with private.as_compiling(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
+    with private.as_compiling(), encoders.as_in_eager(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
         try:
             first = _observe_once(request, listen(False), changes)
             if changed := [change.name for change in changes if change.matters]:
                 count = len(changes)
                 second = _observe_once(request, listen(True), changes)
                 changed_again = [change.name for change in changes[count:] if change.matters]
-                if changed_again or _computation(first) != _computation(second):
+                if changed_again or first.listener.computation() != second.listener.computation(first.listener.constants):
                     raise CompileError(
                         f"the forward at {forward_line(request.model)} changes `{(changed_again or changed)[0]}`, which an "
                         f"executable cannot repeat; keep such state in a buffer, {PARTS_HINT}"
@@ -149,7 +147,8 @@ class _Follower:
         if self._imports:
             return None
         if code is _SET_ATTRIBUTE or code is _REGISTER_BUFFER:
-            self._on_assignment(frame)
+            with private.without_function_modes():
+                self._on_assignment(frame)
             return None
         self._passed.add(code)
         if not origins.is_neutral_file(code.co_filename):
@@ -179,11 +178,6 @@ class _Follower:
 def _identities(box: Any) -> tuple[Any, ...]:
     keys, items, attributes = tree.contents(box)
     return keys, [*attributes], [*map(tree.Identity, (*items, *attributes.values()))]
-
-
-def _computation(observation: Observation) -> list[str]:
-    """The steps, with no regard to whether a table was built in this pass or found."""
-    return [_CONSTANT_OR_CAPTURED.sub("_", text) for text in observation.listener.texts]
 
 
 def forward_line(model: nn.Module) -> str:

@@ -12,16 +12,19 @@ from torch import nn
 
 _STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
 _PACKAGE = Path(__file__).parents[1]
-_OURS = (f"{_PACKAGE / 'runtime'}{os.sep}", f"{_PACKAGE / 'compiler'}{os.sep}")
+_OURS = (f"{_PACKAGE / 'runtime'}{os.sep}", f"{_PACKAGE / 'compiler'}{os.sep}", str(_PACKAGE / "patches.py"))
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+# Fake tensors and free sizes run much Python of their own.
+_TRACING = tuple(f"{_TORCH}{prefix}" for prefix in ("_", "fx/", "utils/_"))
+_ALGEBRA = ("/sympy/", "/mpmath/")
 _PLAIN_HOLDERS = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
 
 
 def is_neutral_file(filename: str) -> bool:
-    """Whether code belongs to Python itself or to us. Such code holds no state that steers a model."""
+    """Whether code belongs to Python itself, to torch's tracing or to us. Such code holds no state that steers a model."""
     if filename.startswith(_STANDARD_LIBRARY):
         return "-packages" not in filename
-    return filename.startswith(("<frozen", *_OURS))
+    return filename.startswith(("<frozen", *_OURS, *_TRACING)) or any(name in filename for name in _ALGEBRA)
 
 
 def is_users_file(filename: str) -> bool:

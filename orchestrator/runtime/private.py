@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 autocast_is_on = torch._C._is_any_autocast_enabled
+without_function_modes = torch._C.DisableTorchFunction
 without_autocast = torch._C._DisableAutocast
 forward_grad_is_on = torch._C._is_fwd_grad_enabled
 function_mode_count = torch._C._len_torch_function_stack
@@ -21,6 +22,7 @@ BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", *BACKWARD_HOOK_TABLES)
 WEIGHT_TABLES = ("_parameters", "_buffers")
 CHILD_TABLE = "_modules"
+DETECT_CAUSAL_MASK = (torch.nn.modules.transformer, "_detect_is_causal_mask")
 
 
 def open_library(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:

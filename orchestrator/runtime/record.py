@@ -32,6 +32,8 @@ class Traced(NamedTuple):
     observation: Observation
     passes: list[list[Step]]
     doubt: str | None
+    path: list[str]
+    """The conditions under which the model's Python goes this way. The observation holds only where they do."""
 
     def key(self, request: Request, target: str) -> str:
         """The graph key."""
@@ -53,13 +55,14 @@ def trace(request: Request, shapes: list[Shape], hints: list[int]) -> Traced:
     except Exception as error:
         raise CompileError(_explain(error, recorders[-1].place if recorders else None)) from error
     doubt = next((recorder.doubt for recorder in recorders if recorder.doubt), None)
-    return Traced(recorders[0].graph, observation, [recorder.steps for recorder in recorders], doubt)
+    return Traced(recorders[0].graph, observation, [recorder.steps for recorder in recorders], doubt, recorders[0].path)
 
 
 class Recorder(Listener):
     """Runs each call on fake twins of its tensors, under a `Tracer`. A constant call is really run as well."""
 
     graph: Graph
+    path: list[str]
 
     def __init__(self, request: Request, shapes: list[Shape], tracer: Tracer) -> None:
         super().__init__(request)
@@ -80,7 +83,7 @@ class Recorder(Listener):
         self._tracer.stop()
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        with self._tracer.inside_a_call():
+        with self._tracer.inside_a_call(func.__name__):
             try:
                 return super().__torch_function__(func, types, args, kwargs)
             except Exception:
@@ -118,7 +121,7 @@ class Recorder(Listener):
         fake_args, fake_kwargs = replace((args, kwargs), Tensor, tracer.twin)
         mark = tracer.mark()
         try:
-            fake = tracer.call(function.short_name, func, fake_args, fake_kwargs)
+            fake = func(*fake_args, **fake_kwargs)
         except Exception:
             if not constant or tracer.drew_since(mark):
                 raise
@@ -135,7 +138,7 @@ class Recorder(Listener):
         originals = {id(tracer.twin(tensor)): tensor for tensor in given}
         result = replace(fake, Tensor, lambda tensor: originals.get(id(tensor), tensor))
         self.steps.append(Step(text, expressions, self._outline(result)))
-        self.texts.append(text)
+        self._note_computation(text)
         return result
 
     def _outline(self, result: Any) -> Any:
@@ -154,10 +157,10 @@ class Recorder(Listener):
 
     def _finish(self, text: str, outputs: list[Tensor], loss: Tensor | None) -> None:
         self.steps.append(Step(text, [], None))
-        self.texts.append(text)
+        self._note_computation(text)
         tracer = self._tracer
         self.doubt = self.doubt or tracer.doubt
-        with tracer.running(), tracer.inside_a_call(follow=True):
+        with tracer.running(), tracer.inside_a_call("grad", follow=True):
             outputs = [*map(tracer.twin, outputs)]
             extras = {}
             if self.request.update and loss is not None:
@@ -166,6 +169,7 @@ class Recorder(Listener):
                 extras = gradients.trace_backward(tracer, outputs)
             self.graph = tracer.finish(outputs, extras)
         self.doubt = self.doubt or tracer.doubt
+        self.path = tracer.symbols.path()
         self.captured = tracer.captured
         self.consulted |= {id(tensor): tensor for tensor in self.captured}
         for index in self.graph.exposed:

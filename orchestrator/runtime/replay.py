@@ -121,8 +121,9 @@ class Replayer(Listener):
     def _step(self, function: Function, text: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         answer = self._match(text)
         if answer != RUN:
-            self.texts.append(text)
-            return self._answer(answer)
+            result = self._answer(answer)
+            self._note_computation(text)
+            return result
         if self._sizes:
             args, kwargs = replace((args, kwargs), tree.SYMBOLIC, sizes.value_of)
         result = func(*args, **kwargs)
@@ -131,7 +132,7 @@ class Replayer(Listener):
 
     def _finish(self, text: str, outputs: list[Tensor], loss: Tensor | None) -> None:
         self._match(text)
-        self.texts.append(text)
+        self._note_computation(text)
 
     def _match(self, text: str) -> Any:
         """The answer of the next step, if it is this one. Only `return` can match the last, so none is left over."""

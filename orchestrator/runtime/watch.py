@@ -92,7 +92,7 @@ class Watch:
         """What the forward changed. A place that none of its code writes was changed by another thread."""
         found = []
         for owner, name, old in self._slots.values():
-            if owner.get(name, _ABSENT) is not old and self._is_written(name):
+            if owner.get(name, _ABSENT) is not old and self._is_written(name) and not _was_borrowed(owner, name, old):
                 found.append(_item_change(owner, name, old, self._classes.get(id(owner))))
         for attributes, old in self._attributes:
             if not _same(attributes.values(), old.values()):
@@ -266,7 +266,8 @@ class Watch:
 
 def _was_borrowed(namespace: Any, name: str, old: Any) -> bool:
     """Tracing sets some of torch's globals while it lasts. A snapshot with those values would never hold."""
-    return namespace.get(name) is not old and str(namespace.get("__name__")).startswith("torch.")
+    home = namespace.get("__name__") or namespace.get("__module__")
+    return namespace.get(name) is not old and str(home).startswith("torch.")
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+# Tests run side by side with their own child processes, where OpenMP's busy waiting only steals time.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.fixture(autouse=True)
+def _own_settings(monkeypatch, tmp_path_factory):
+    """No test sees the settings or the cache of the person who runs it."""
+    for name in [name for name in os.environ if name.startswith("ORCHESTRATE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "xdg"))
+
+
+@pytest.fixture
+def training(orchestrate):
+    """A fresh cache and a fixed seed."""
+    import torch
+
+    torch.manual_seed(0)
+    return orchestrate
+
+
+@pytest.fixture
+def inference(training):
+    """The same, with gradients off."""
+    import torch
+
+    with torch.no_grad():
+        yield training
