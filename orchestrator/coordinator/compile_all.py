@@ -10,7 +10,7 @@ from ..cache.store import Cache
 from ..job import Job, Work
 from ..outcome import Outcome
 from . import manifest, pool
-from .jobs import expand, given
+from .jobs import expand, given, task_of
 
 
 class Result(NamedTuple):
@@ -43,7 +43,7 @@ def compile_all(
 
 
 def plan(jobs: Sequence[Job]) -> list[Work]:
-    return expand(jobs, "orchestrator.workers.acquire:acquire")
+    return [piece._replace(task=task_of(piece.job)) for piece in expand(jobs, task="")]
 
 
 def carry_out(

@@ -59,6 +59,11 @@ def refuse_unknown_keys(table: dict[str, Any], known: Sequence[str]) -> None:
             raise UsageError(f"unknown key {key!r}; {hint}")
 
 
+def task_of(job: Job) -> str:
+    """The task that compiles `job`."""
+    return "orchestrator.workers.acquire:acquire"
+
+
 def expand(jobs: Sequence[Job], task: str, arguments: dict[str, Any] | None = None) -> list[Work]:
     """`task` for each combination and rank of `jobs`, in order, so that the ranks of a job run side by side."""
     if sum(map(_size, jobs)) > MOST_JOBS:
