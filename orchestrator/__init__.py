@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .coordinator.compile_all import Result, compile_all
     from .example import Example
     from .job import Job
+    from .runtime.loaded import load
     from .runtime.module import compile
     from .runtime.step import compile_step
 
@@ -21,6 +22,7 @@ _HOMES = {
     "compile": ".runtime.module",
     "compile_all": ".coordinator.compile_all",
     "compile_step": ".runtime.step",
+    "load": ".runtime.loaded",
 }
 
 __all__ = [
@@ -38,6 +40,7 @@ __all__ = [
     "compile",
     "compile_all",
     "compile_step",
+    "load",
 ]
 
 

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 class Outcome(NamedTuple):
     """Times are in seconds, and zero for a phase that did not happen."""
 
-    status: Literal["compiled", "loaded"]
+    status: Literal["compiled", "loaded", "pending"]
+    """Only `prepare` with `on_miss="eager"` says "pending": a worker has yet to build it, and it has no path."""
     key: str
     """The graph key, which names the entry."""
     path: str

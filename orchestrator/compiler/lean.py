@@ -37,7 +37,11 @@ def build(cache: Cache, cpu: str, wrapper: str, kernels: str, output_count: int,
     if not (run := _RUN.search(wrapper)):
         raise CompileError("AOTInductor's wrapper has no run_impl")
     declarations = _DECLARATION.findall(wrapper, 0, run.start())
-    lean = [*declarations, f"const size_t output_count = {output_count};", _NEEDLESS.sub("", run[0]).replace(_CHECKING, "")]
+    lean = [
+        *declarations,
+        f"const size_t output_count = {output_count};",
+        _NEEDLESS.sub("", run[0]).replace(_CHECKING, ""),
+    ]
     sources = {"wrapper": "\n".join(lean), "kernels": kernels.replace(_PREFIX, "")}
     headers = toolchain.headers(cache, cpu)
     commands, objects = [], []

@@ -26,7 +26,13 @@ from . import graph
 
 
 # Python functions of torch, and public ones whose C++ does so, that ask about sizes only to choose a layout.
-_LAYOUT_FUNCTIONS = {"_compute_stride", "argsort_sym", "should_fold", "suggest_memory_format"}
+_LAYOUT_FUNCTIONS = {
+    "_compute_stride",
+    "_dynamic_reshape_indexer",
+    "argsort_sym",
+    "should_fold",
+    "suggest_memory_format",
+}
 _LAYOUT_FUNCTIONS |= {"are_strides_like_channels_last", "compute_elementwise_output_logical_to_physical_perm"}
 _LAYOUT_CALLS = {"linear", "matmul", "__matmul__", "einsum", "reshape", "reshape_as", "flatten", "contiguous", "grad"}
 _LAYOUT_CALLS |= {"multi_head_attention_forward", "scaled_dot_product_attention", "group_norm", "layer_norm", "lstm"}
@@ -37,18 +43,20 @@ _PLUMBING = ("symbolic_shapes.py", "sym_node.py", "recording.py", "torch/__init_
 class _Environment(ShapeEnv):
     call: str | None = ""
     """The torch function in progress. None while the model's own Python runs."""
+    hints: dict[sympy.Symbol, sympy.Integer]
     path: list[Any]
     """What that Python has branched on."""
 
     def evaluate_expr(self, orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(orig_expr, sympy.logic.boolalg.Boolean) and orig_expr.is_Symbol is False and hint is not None:
+        if isinstance(orig_expr, (sympy.Rel, sympy.And, sympy.Or, sympy.Not)):
             frames = [frame.f_code for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 12)]
             names = {code.co_name for code in frames}
             asker = next((code for code in frames if not code.co_filename.endswith(_PLUMBING)), frames[-1])
-            answer = sympy.true if hint else sympy.false
-            if names.isdisjoint(("guard_or_defer_runtime_assert", "_check_with")):
+            answer = orig_expr.xreplace(self.hints)
+            is_assertion = bool(answer) and not names.isdisjoint(("guard_or_defer_runtime_assert", "_check_with"))
+            if not is_assertion:
                 if self.call is None:
-                    self.path.append(orig_expr if hint else sympy.Not(orig_expr))
+                    self.path.append(orig_expr if answer else sympy.Not(orig_expr))
                     return answer
                 is_from_cpp = "/torch/_" not in asker.co_filename and asker.co_name != "_note_squeezed_sizes"
                 is_layout = names & _LAYOUT_FUNCTIONS or (is_from_cpp and self.call in _LAYOUT_CALLS)
@@ -70,7 +78,7 @@ class Symbols:
         self._environment = _Environment(
             specialize_zero_one=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
-        self._environment.path = []
+        self._environment.path, self._environment.hints = [], {}
         self.fake_mode = FakeTensorMode(shape_env=self._environment, allow_fallback_kernels=False)
         self.values: dict[str, Any] = {}
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
@@ -83,6 +91,7 @@ class Symbols:
                 symbol, compiler_min=1, compiler_max=torch.iinfo(torch.int64).max - 1
             )
             self.values[name] = self._environment.create_symintnode(symbol, hint=hint)
+            self._environment.hints[symbol] = sympy.Integer(hint)
             self._names[symbol] = sympy.Symbol(name, integer=True)
 
     @contextlib.contextmanager

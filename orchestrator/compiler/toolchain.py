@@ -70,14 +70,14 @@ def start(arguments: Sequence[str | Path]) -> "subprocess.Popen[str]":
     return subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, process_group=0, text=True)
 
 
-def run(*commands: Sequence[str | Path]) -> None:
+def run(*commands: Sequence[str | Path], doing: str = "the C++ compiler") -> None:
     """Run commands side by side."""
     with contextlib.ExitStack() as stack:
         for process in [stack.enter_context(start(arguments)) for arguments in commands]:
             assert process.stdout
             output = process.stdout.read()
             if process.wait():
-                raise CompileError(f"the C++ compiler failed:\n{output[:4000]}")
+                raise CompileError(f"{doing} failed:\n{output[:4000]}")
 
 
 def warm_up(cache: Cache, target: str) -> None:

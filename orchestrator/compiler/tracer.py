@@ -73,6 +73,9 @@ class Tracer(TorchDispatchMode):
         quiet = patched(fake_tensor.log, "exception", lambda *args, **kwargs: None)  # It logs errors that it raises.
         for context in (*modes, quiet, checkpoints.inlined(self), self):
             stack.enter_context(context)  # type: ignore[arg-type]
+        # The caller's hooks on saved tensors are for the executable's, not for fake ones.
+        set_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing
+        stack.callback(set_tracing, set_tracing(True))
 
     def stop(self) -> None:
         self._contexts.pop().close()

@@ -1,11 +1,11 @@
 """Acquiring an executable: look up, lock, look again, compile, publish, load. The library and every worker call this."""
 
 import contextlib
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from .. import settings
-from ..cache.store import Entry, digest
+from ..cache.store import Entry
 from ..errors import CacheMiss, Damaged
 from ..outcome import Outcome
 from ..timing.log import Timer
@@ -15,10 +15,12 @@ from .executable import Executable
 from .lookup import Lookup, Match
 from .request import Request
 
+if TYPE_CHECKING:
+    from .draft import Draft
+
 
 def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executable, Match, Outcome | None]:
-    """There is no outcome if the executable is among those `loaded` already."""
-    start = time.perf_counter()
+    """There is no outcome if the executable is among those `loaded` already, or is only promised."""
     timer = Timer(request.config.cache, type(request.model).__name__)
     lookup = Lookup(request, loaded, timer)
     if (match := lookup.find_loaded()) and isinstance(match.source, Executable):
@@ -27,28 +29,35 @@ def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executa
         executable, match = _find_or_compile(lookup, timer, facts)
         if (match.bucket, match.recording) not in executable.recordings:
             executable.recordings.append((match.bucket, match.recording))
-        if executable.key in loaded:
+        if executable.key in loaded or executable.is_promise:
             return executable, match, None
-        compiled = "compile" in timer.totals
-        facts["status"] = "compiled" if compiled else "loaded"
-        if not compiled:
-            facts.update(reason=None, cause=None, saved=executable.entry.compile_time)
-    totals = timer.totals
-    compile_time = totals["trace"] + totals["compile"] + totals["publish"] if compiled else 0.0
-    outcome = Outcome(
+        note_status(timer, facts, executable.entry)
+    return executable, match, outcome_of(timer, facts, executable.entry)
+
+
+def note_status(timer: Timer, facts: dict[str, Any], entry: Entry) -> None:
+    """Fill in the details of the `outcome` event."""
+    if "compile" in timer.totals:
+        facts["status"] = "compiled"
+    else:
+        facts.update(status="loaded", reason=None, cause=None, saved=entry.compile_time)
+
+
+def outcome_of(timer: Timer, facts: dict[str, Any], entry: Entry) -> Outcome:
+    totals, compiled = timer.totals, facts["status"] == "compiled"
+    return Outcome(
         status=facts["status"],
-        key=executable.key,
-        path=str(executable.path),
+        key=entry.key,
+        path=str(entry.folder / entry.details["libraries"].get("forward", "")),  # A model may compute nothing.
         reason=facts["reason"],
         lock_wait=totals["lock_wait"],
         lock_held=totals["lock_held"],
-        compile_time=compile_time,
-        load_time=totals["load"] if compiled else time.perf_counter() - start - totals["lock_wait"],
+        compile_time=totals["trace"] + totals["compile"] + totals["publish"] if compiled else 0.0,
+        load_time=totals["load"] if compiled else totals["outcome"] - totals["lock_wait"],
     )
-    return executable, match, outcome
 
 
-def _find_or_compile(lookup: Lookup, timer: Timer, facts: dict[str, object]) -> tuple[Executable, Match]:
+def _find_or_compile(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> tuple[Executable, Match]:
     request = lookup.request
     while True:
         match = lookup.find()
@@ -62,53 +71,61 @@ def _find_or_compile(lookup: Lookup, timer: Timer, facts: dict[str, object]) -> 
                 return _open(match.source, request, timer), match
 
 
-def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, object]) -> Match | None:
+def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match | None:
     """None means that another process has published something meanwhile."""
     from .explain import explain
 
     request = lookup.request
     cause, reason = explain(lookup)
     facts.update(cause=cause, reason=reason)
-    if request.config.on_miss != "compile":
+    if request.config.on_miss == "error":
         # A trace costs seconds. It can find an executable only if a model like this one has been compiled.
-        if cause not in ("empty", "shapes") and (match := _by_graph_key(lookup, timer, may_build=False)):
+        if cause not in ("empty", "shapes") and (match := _by_graph_key(lookup, timer, lambda draft: None)):
             return match
         facts["status"] = "missed"
         raise CacheMiss(reason)
-    from .. import compiler
+    from .. import compiler  # A local worker starts again here, in a process that has imported it.
     from ..cache import lock, upkeep
+    from . import background, draft
 
-    name = digest([request.recipe, request.wanted, request.target])
+    cache = request.config.cache
+    if request.config.on_miss == "eager":
+        facts["status"] = "missed"
+        return _by_graph_key(lookup, timer, lambda made: background.promise(made, cache, reason))
+
+    def build(made: draft.Draft) -> Executable:
+        opened: list[Executable] = []
+        entry = draft.build(made, cache, timer, lambda entry: opened.append(_open(entry, request, timer)))
+        opened[-1].entry = entry  # Where it was published. It may be another process's build of the same graph.
+        return opened[-1]
+
     with contextlib.ExitStack() as locks:
-        locks.enter_context(lock.held(request.config.cache, name, timer))
+        locks.enter_context(lock.held(cache, request.lock, timer))
         if lookup.remote and not lookup.has_news():
-            locks.enter_context(lookup.remote.held(name, timer))
+            locks.enter_context(lookup.remote.held(request.lock, timer))
         if lookup.has_news():
             return None
-        compiler.warm_up(request.config.cache, request.target)
-        match = _by_graph_key(lookup, timer, may_build=True)
+        compiler.warm_up(cache, request.target)
+        match = _by_graph_key(lookup, timer, build)
     with contextlib.suppress(OSError):
-        upkeep.enforce_cap(request.config.cache, keep=timer.key)
+        upkeep.enforce_cap(cache, keep=timer.key)
     return match
 
 
-def _by_graph_key(lookup: Lookup, timer: Timer, may_build: bool) -> Match | None:
-    from .draft import build, drafts, point
+def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft"], Executable | None]) -> Match | None:
+    """Trace, and take the executable of that graph, or else what `make` gives."""
+    from .draft import drafts, point
 
     request = lookup.request
-    cache = request.config.cache
     for draft, observation, conditions in drafts(lookup):
         timer.key = draft.key
         source = lookup.source(draft.key)
-        if not source and may_build:
-            opened: list[Executable] = []
-            entry = build(draft, cache, timer, lambda entry: opened.append(_open(entry, request, timer)))
-            source = opened[-1]
-            source.moved_to(entry)
+        if not source or (isinstance(source, Executable) and source.is_promise):  # A promise is for one recording.
+            source = make(draft)
         if not source:
             continue
-        entry = source if isinstance(source, Entry) else source.entry
-        point(draft, cache, entry, lookup.remote)
+        if isinstance(source, Entry) or not source.is_promise:
+            point(draft, request.config.cache, source if isinstance(source, Entry) else source.entry, lookup.remote)
         recording = draft.covering(source.details)
         if not sizes.first_broken(recording.conditions, sizes_in(recording.shapes, request.call.inputs) or []):
             return Match(source, draft.bucket, recording, observation, recording.conditions + conditions)

@@ -1,7 +1,7 @@
 """A binding ties an executable to a live model for one kind of call, and guards every such call."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,35 +9,40 @@ from ..errors import UsageError
 from . import private, sizes, tree
 from .call import Call, Shape, sizes_in
 from .executable import Executable
-from .observe import Observation
 from .snapshot import Snapshot
 
 
+class Plan(NamedTuple):
+    """What a call needs to know of the model, beside the executable. An export stores it."""
+
+    shapes: list[Shape]
+    conditions: list[str]
+    reads_layout: bool
+    captured: list[Tensor]
+    result: tree.Outline
+    updates: list[tuple[int, tree.Outline]]
+
+
 class Binding:
-    """Its methods take the tensors in the order of the arguments' outline."""
+    """Its methods take the tensors in the order of the arguments' outline.
+
+    `snapshot` watches the model's Python, and `consulted` are all the tensors of the model that it touched.
+    """
 
     def __init__(
-        self,
-        executable: Executable,
-        call: Call,
-        shapes: list[Shape],
-        conditions: list[str],
-        observation: Observation,
-        snapshots: Iterable[Snapshot] = (),
+        self, executable: Executable, call: Call, plan: Plan, snapshot: Snapshot, consulted: list[Tensor]
     ) -> None:
-        listener = observation.listener
-        self.executable = executable
-        self.captured = listener.captured
-        self.consulted = [*listener.consulted.values()]
-        snapshot = observation.watch.snapshot()
-        self.snapshot = next((other for other in snapshots if other.can_stand_for(snapshot)), snapshot)
-        self.is_free = any(type(size) is str for shape in shapes for size in shape)
+        self.executable, self.plan, self.snapshot = executable, plan, snapshot
+        self.captured, self.consulted = plan.captured, consulted
+        self.is_free = any(type(size) is str for shape in plan.shapes for size in shape)
+        self.listing: dict[str, Any] = {}
+        """How an export recognises such a call."""
         self._order = call.order
-        self._result, self._updates = observation.result, observation.updates
-        self._shapes, self._covers = shapes, sizes.conjunction(dict.fromkeys(conditions))
+        self._result, self._updates = plan.result, plan.updates
+        self._shapes, self._covers = plan.shapes, sizes.conjunction(dict.fromkeys(plan.conditions))
         self._exact = call.exact
         # A copy of an input would not do where the model can tell, or changes it, or returns part of it.
-        self._needs_layout = listener.reads_layout or any(at < len(call.inputs) for at in executable.details["exposed"])
+        self._needs_layout = plan.reads_layout or any(at < len(call.inputs) for at in executable.details["exposed"])
         self._inputs_fit = private.tensor_guard(call.inputs, geometry=call.exact)
         self._weights_fit = private.tensor_guard(self.consulted, geometry=True)
         self._addresses = {*map(_address, self.captured)} if executable.mutated else None
@@ -46,13 +51,16 @@ class Binding:
     def accepts(self, tensors: list[Tensor]) -> bool:
         """The outline and the modes, and the shapes unless some are free, have been compared already."""
         inputs = [*map(tensors.__getitem__, self._order)]
-        if not (self._inputs_fit(*inputs) and self.snapshot.holds() and self._weights_fit(*self.consulted)):
+        if not self._inputs_fit(*inputs) or (self.is_free and not self.covers(inputs)):
             return False
-        if self.is_free and (
-            (free := sizes_in(self._shapes, inputs)) is None or not sizes.evaluate(self._covers, free)
-        ):
-            return False
-        return self.can_lay_out(inputs)
+        return self.snapshot.holds() and self._weights_fit(*self.consulted) and self.can_lay_out(inputs)
+
+    def is_current(self) -> bool:
+        """Whether the model is as it was."""
+        return self.snapshot.holds() and self._weights_fit(*self.consulted)
+
+    def covers(self, inputs: list[Tensor]) -> bool:
+        return (free := sizes_in(self._shapes, inputs)) is not None and bool(sizes.evaluate(self._covers, free))
 
     def can_lay_out(self, inputs: list[Tensor]) -> bool:
         return self._exact or not self._needs_layout or all(map(Tensor.is_contiguous, inputs))

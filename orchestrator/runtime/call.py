@@ -38,11 +38,13 @@ class Call:
     is taken to be contiguous, and is copied if it is not.
     """
 
-    def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool = False) -> None:
+    def __init__(
+        self, parameters: list[str], args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool = False
+    ) -> None:
         self.outline, leaves = outline_arguments(args, kwargs)
         self.exact = exact
         outlines, keywords = self.outline
-        self.parameters = _parameter_names(model.forward)
+        self.parameters = parameters
         names = [*_positional_names(self.parameters, len(args)), *keywords]
         self.parts = [
             part
@@ -63,6 +65,26 @@ class Call:
     @property
     def shapes(self) -> list[Shape]:
         return [[*tensor.shape] for tensor in self.inputs]
+
+    def signature(self, describe: Callable[[Tensor], str]) -> dict[str, str]:
+        """What is at each path, but for sizes. A string appears as its fingerprint."""
+        found = {}
+        inputs = dict(zip(self.order, zip(self.names, self.inputs, strict=True), strict=True))
+        for path, part in self.parts:
+            if type(part) is int:
+                name, tensor = inputs[part]
+                found[path] = f"{describe(tensor)}, {tensor.dim()} axes" if name == path else f"the same as `{name}`"
+            elif part[0] == tree.VALUE:
+                found[path] = fingerprint(part[2]) if part[1] in (str, bytes) else str(part[2])
+            elif part[0] == tree.OPAQUE:
+                found[path] = "an object"
+            else:
+                found[path] = (
+                    f"{len(part[2]) if part[0] == tree.TUPLE else len(part[3])} items"
+                    if part[0] != tree.AGAIN
+                    else "met before"
+                )
+        return found
 
     def values(self, tag: str) -> list[Any]:
         """The constants, or the opaque objects, among the arguments."""
@@ -142,7 +164,8 @@ def fingerprint(content: str | bytes) -> str:
     return f"#{hashlib.sha256(data).hexdigest()[:24]}"
 
 
-def _parameter_names(forward: Callable[..., Any]) -> list[str]:
+def parameter_names(forward: Callable[..., Any]) -> list[str]:
+    """With a star before the one that takes the remaining positional arguments."""
     try:
         parameters = inspect.signature(forward).parameters.values()
     except ValueError:  # A built-in function.

@@ -32,6 +32,8 @@ class Draft(NamedTuple):
     target: str
     device: str
     options: dict[str, Any]
+    lock: str
+    contents: dict[str, Any]
 
     def covering(self, details: dict[str, Any]) -> Recording:
         """The recording, with any conditions that the build added."""
@@ -71,7 +73,17 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, Observation, list[str]]]:
             logger.warning("%s fixes a free axis, so each new size of it compiles again", forward_line(request.model))
         bucket = request.free_bucket if len(fixed) < len(hints) else request.exact_bucket
         key = traced.key(request, request.target)
-        draft = Draft(key, traced.graph, bucket, recording, request.target, str(request.device), request.config.options)
+        draft = Draft(
+            key,
+            traced.graph,
+            bucket,
+            recording,
+            request.target,
+            str(request.device),
+            request.config.options,
+            request.lock,
+            request.contents(shapes),
+        )
         yield draft, *(observed or (traced.observation, traced.path))
 
 
@@ -109,7 +121,7 @@ def _build_in(cache: Cache, draft: Draft, timer: Timer, use: Callable[[Entry], A
             from ..compiler.inductor import Site
 
             site = Site(cache, draft.target, torch.device(draft.device), draft.options)
-            details = build(draft.graph, draft.recording.hints, site, folder)
+            details = build(draft.graph, draft.recording.hints, site, folder) | draft.contents
             facts["route"] = details["route"]
         seal_entry(folder, draft.key, draft.target, timer.totals["trace"] + time.perf_counter() - start, details)
         use(entry := read_entry(folder))
@@ -141,7 +153,9 @@ def _doubt_after(mismatch: Mismatch, request: Request, recording: Recording, gra
 
     logger.debug("replay refuses a new recording: %s", mismatch)
     if isinstance(mismatch, Escaped):
-        raise keeps_tensor(f"the forward at {forward_line(request.model)}, or a hook,", "an object of its own") from None
+        raise keeps_tensor(
+            f"the forward at {forward_line(request.model)}, or a hook,", "an object of its own"
+        ) from None
     with compiler.exclusive():  # The first call may have filled a cache of its own, so compare two later ones.
         second, third = (digest(trace(request, recording.shapes, recording.hints).graph) for _ in range(2))
     if second != third:

@@ -13,7 +13,10 @@ from . import private
 
 @contextlib.contextmanager
 def as_in_eager() -> Iterator[None]:
-    with patched(nn.TransformerEncoder, "forward", _with_padding_cleared), patched(*private.DETECT_CAUSAL_MASK, _as_told):
+    with (
+        patched(nn.TransformerEncoder, "forward", _with_padding_cleared),
+        patched(*private.DETECT_CAUSAL_MASK, _as_told),
+    ):
         yield
 
 

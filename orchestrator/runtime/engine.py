@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from ..errors import CompileError, UsageError
 from ..outcome import Outcome
 from ..timing.log import logger
-from . import private, tree
+from . import private
 from .acquire import acquire
-from .binding import Binding
-from .call import Call, outline_arguments, require_no_foreign_modes
+from .binding import Binding, Plan
+from .call import Call, Dynamic, outline_arguments, parameter_names, require_no_foreign_modes
 from .executable import Executable
 from .request import Config, Request
 
 if TYPE_CHECKING:
+    from . import tree
     from .update import Update
 
 MAX_EXECUTABLES = 256
@@ -26,7 +27,6 @@ MAX_EXECUTABLES = 256
 _MAX_BINDINGS_A_KEY = 8
 _MAX_KEYS = 1024
 _SHAPES_BEFORE_ADVICE = 8
-_shape_of = Tensor.size
 
 
 class Engine:
@@ -36,96 +36,140 @@ class Engine:
         self.model, self.config, self.update = model, config, update
         self.outcomes: list[Outcome] = []
         self.loaded: dict[str, Executable] = {}
-        # Calls read these without the lock, so a value is replaced and never changed.
+        self.infer_axes: Callable[[Call], Dynamic] = lambda call: {}
+        """Stands in for `dynamic`."""
+        # Calls read this without the lock, so it is replaced and never changed.
         self._bindings: dict[Any, tuple[Binding, ...]] = {}
         self._lock = threading.RLock()
+        self._untraceable: set[Any] = set()
         self._static_shapes: dict[str, set[str]] = {}
         _engines.add(self)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], hooks: bool = True) -> Any:
         outline, leaves = outline_arguments(args, kwargs)
         binding = self.find((outline, private.modes(), hooks), leaves.tensors)
-        if binding is None:
-            if private.is_observing():  # This is a part of a model that is being compiled whole.
+        if binding is None or binding.executable.is_promise:
+            binding = self.resolve(binding, args, kwargs, hooks)
+            if binding is None:
                 return self.plain(args, kwargs, hooks)
-            binding = self.bind(args, kwargs, hooks)
         return binding.rebuild(binding.run(leaves.tensors), leaves)
 
-    def plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], hooks: bool) -> Any:
+    def plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], hooks: bool = True) -> Any:
         return (self.model if hooks else self.model.forward)(*args, **kwargs)
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
-        key = self.bind(args, kwargs).executable.key
-        return next(outcome for outcome in reversed(self.outcomes) if outcome.key == key)
+        executable: Any = self._bind(args, kwargs, hooks=True).executable
+        if executable.is_promise:
+            return Outcome("pending", executable.key, "", executable.reason)
+        return next(outcome for outcome in reversed(self.outcomes) if outcome.key == executable.key)
 
     def close(self) -> None:
         with self._lock:
             self._bindings, self.loaded = {}, {}
 
+    def bindings(self) -> list[Binding]:
+        return [binding for bindings in self._bindings.values() for binding in bindings]
+
+    def kind(self, outline: "tree.Outline", hooks: bool = True) -> Any:
+        """All about a call that must be equal, but its shapes."""
+        return outline, private.modes(), self.update.structure() if self.update else hooks
+
     def find(self, kind: Any, tensors: list[Tensor]) -> Binding | None:
-        """`kind` holds all that must be equal, but the shapes."""
-        for binding in self._bindings.get((kind, None), ()):
-            if binding.accepts(tensors):
-                return binding
         try:
-            shapes = (*map(_shape_of, tensors),)
-            candidates = self._bindings.get((kind, shapes), ())
+            exact = self._bindings.get((kind, (*map(Tensor.size, tensors),)))
         except (RuntimeError, TypeError):  # Nested or symbolic tensors have no plain shape.
             return None
-        for binding in candidates:
+        for binding in exact or ():
+            if binding.accepts(tensors):
+                return binding
+        for binding in self._bindings.get((kind, None), ()):
             if binding.accepts(tensors):
                 return binding
         return None
 
-    def kind(self, outline: tree.Outline, hooks: bool = True) -> Any:
-        return (outline, private.modes(), self.update.structure() if self.update else hooks)
+    def resolve(
+        self, found: Binding | None, args: Sequence[Any], kwargs: Mapping[str, Any], hooks: bool = True
+    ) -> Binding | None:
+        """A binding that can run, where `find` gave none. None means that the plain model answers."""
+        if private.is_observing():  # This is a part of a model that is being compiled whole.
+            return None
+        if self.config.on_miss != "eager":
+            return self._bind(args, kwargs, hooks)
+        kind = self.kind(outline_arguments(args, kwargs)[0], hooks)
+        if (found and not found.executable.is_kept) or kind in self._untraceable:
+            return None
+        if not self._lock.acquire(blocking=False):  # Another thread is tracing.
+            return None
+        try:
+            binding = self._bind(args, kwargs, hooks)
+        except CompileError as error:
+            from .background import report_failure
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], hooks: bool = True) -> Binding:
+            self._untraceable.add(kind)
+            report_failure(type(self.model).__name__, str(error))
+            return None
+        finally:
+            self._lock.release()
+        return None if binding.executable.is_promise else binding
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], hooks: bool) -> Binding:
         outline, leaves = outline_arguments(args, kwargs)
         kind = self.kind(outline, hooks)
         with self._lock:
+            if kept := [key for key, executable in self.loaded.items() if executable.is_kept]:
+                self._forget(kept)
             if binding := self.find(kind, leaves.tensors):
                 return binding
             require_no_foreign_modes()
-            call = Call(self.model, args, kwargs)
-            is_contiguous = all(tensor.is_contiguous() for tensor in call.inputs)
+            parameters = parameter_names(self.model.forward)
+            call = Call(parameters, args, kwargs)
             try:
                 binding = self._acquire(call, hooks)
             except CompileError:
-                if is_contiguous:
+                if all(tensor.is_contiguous() for tensor in call.inputs):
                     raise  # Otherwise a view may work only with the strides as they are.
             if not binding or not binding.can_lay_out(call.inputs):
-                binding = self._acquire(Call(self.model, args, kwargs, exact=True), hooks)
-            self._keep((kind, None if binding.is_free else (*map(_shape_of, leaves.tensors),)), binding)
+                binding = self._acquire(Call(parameters, args, kwargs, exact=True), hooks)
+            self._forget([key for key in [*self.loaded][:-MAX_EXECUTABLES] if key != binding.executable.key])
+            key = kind, None if binding.is_free else (*map(Tensor.size, leaves.tensors),)
+            self._bindings = self._bindings | {key: (binding, *self._bindings.get(key, ()))[:_MAX_BINDINGS_A_KEY]}
             return binding
 
     def _acquire(self, call: Call, hooks: bool) -> Binding:
-        request = Request(self.model, self.config, call, self.update, hooks)
+        config = self.config._replace(dynamic=self.config.dynamic or self.infer_axes(call))
+        request = Request(self.model, config, call, self.update, hooks)
         executable, match, outcome = acquire(request, self.loaded)
         self.loaded[executable.key] = executable
         if outcome:
             self.outcomes.append(outcome)
             self._advise(request, match.bucket)
-        snapshots = {binding.snapshot: None for bindings in self._bindings.values() for binding in bindings}
-        return Binding(executable, call, match.recording.shapes, match.conditions, match.observation, snapshots)
+        listener, watch, result, updates = match.observation
+        snapshot = watch.snapshot()
+        snapshot = next((other for other in self._snapshots() if other.can_stand_for(snapshot)), snapshot)
+        plan = Plan(match.recording.shapes, match.conditions, listener.reads_layout, listener.captured, result, updates)
+        binding = Binding(executable, call, plan, snapshot, [*listener.consulted.values()])
+        binding.listing = request.listing()
+        return binding
 
-    def _keep(self, key: Any, new: Binding) -> None:
-        """Add a binding, and drop what is too old, or holds weights that the model has let go."""
-        for stale in [*self.loaded][:-MAX_EXECUTABLES]:
-            if stale != new.executable.key:
-                del self.loaded[stale]
-        snapshots = {binding.snapshot for bindings in self._bindings.values() for binding in bindings}
-        outdated = {snapshot for snapshot in snapshots if not snapshot.has_same_weights()}
-        kept = {}
-        for old_key, bindings in [*self._bindings.items()][-_MAX_KEYS:]:
-            alive = (old for old in bindings if old.snapshot not in outdated and old.executable.key in self.loaded)
-            kept[old_key] = tuple(alive)
-        kept[key] = (new, *kept.pop(key, ()))[:_MAX_BINDINGS_A_KEY]
-        self._bindings = kept
+    def _snapshots(self) -> set[Any]:
+        return {binding.snapshot for binding in self.bindings()}
+
+    def _forget(self, keys: list[str]) -> None:
+        """Drop these executables, and the bindings that are too old or hold weights which the model has let go."""
+        for key in keys:
+            del self.loaded[key]
+        outdated = {snapshot for snapshot in self._snapshots() if not snapshot.has_same_weights()}
+        if keys or outdated or len(self._bindings) > _MAX_KEYS:
+            self._bindings = {
+                key: tuple(
+                    old for old in bindings if old.snapshot not in outdated and old.executable.key in self.loaded
+                )
+                for key, bindings in [*self._bindings.items()][-_MAX_KEYS:]
+            }
 
     def _advise(self, request: Request, bucket: str) -> None:
         seen = self._static_shapes.setdefault(request.recipe, set())
-        if bucket == request.exact_bucket and len(seen) < _SHAPES_BEFORE_ADVICE and not self.config.dynamic:
+        if bucket == request.exact_bucket and len(seen) < _SHAPES_BEFORE_ADVICE and not request.config.dynamic:
             seen.add(bucket)
             if len(seen) == _SHAPES_BEFORE_ADVICE:
                 logger.warning(

@@ -22,6 +22,11 @@ _OMP_PAUSE_HARD = 2
 class Executable:
     """It checks nothing about its inputs: that is a `Binding`'s job. Any number of threads may call it."""
 
+    is_promise = False
+    """True of a `background.Promise`, which cannot be called."""
+    is_kept = False
+    """True of a promise whose entry is in the cache by now."""
+
     def __init__(self, entry: Entry, device: torch.device, host: targets.Host) -> None:
         self.entry, self.key, self.target = entry, entry.key, entry.target
         self.details = details = entry.details
@@ -41,15 +46,6 @@ class Executable:
         self.is_runnable = targets.rank(entry.target, host) is not None
         for role, name in details["libraries"].items() if self.is_runnable else ():
             self._libraries[role] = _open(entry.folder / name, device)
-
-    @property
-    def path(self) -> Path:
-        """The forward's library. A model that computes nothing has only a folder."""
-        return Path(self.entry.folder, self.entry.details["libraries"].get("forward", ""))
-
-    def moved_to(self, entry: Entry) -> None:
-        """Note where the entry was published. It may be another process's build of the same graph."""
-        self.entry = entry
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         """From the graph's inputs to the tensors that the model returns."""
@@ -116,9 +112,12 @@ class _Differentiable(torch.autograd.Function):
 
 def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     """`tensor`, or a copy of it that has `strides`."""
-    if tensor.stride() == strides:
+    if tensor.stride() == tuple(strides):
         return tensor
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = tensor[distinct]
+    return copy
 
 
 def _decode(content: str, shape: list[int], dtype: str) -> Tensor:

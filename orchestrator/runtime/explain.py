@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..errors import Damaged
 from .lookup import Lookup, shape_difference
 from .replay import Recording
-from .request import Request
+from .request import Request, differences
 
 _RECIPES_COMPARED = 64
 _DIFFERENCES_SHOWN = 3
@@ -20,13 +20,13 @@ def explain(lookup: Lookup) -> tuple[str, str]:
     for key, recording in _samples(request, [request.recipe]):
         return "shapes", f"entry {key[:6]}: {shape_difference(recording, request)}"
     recipes = request.config.cache.sub_buckets(request.family)[:_RECIPES_COMPARED]
-    compared = [(_differences(recording.parts, request.parts), key) for key, recording in _samples(request, recipes)]
+    compared = [(differences(recording.parts, request.parts), key) for key, recording in _samples(request, recipes)]
     if not compared:
         return "empty", f"the cache has no entry for a {type(request.model).__name__}"
-    differences, key = min(compared, key=lambda item: len(item[0]))
-    more = len(differences) - _DIFFERENCES_SHOWN
-    shown = "; ".join(differences[:_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
-    first = differences[0].split()[0]
+    found, key = min(compared, key=lambda item: len(item[0]))
+    more = len(found) - _DIFFERENCES_SHOWN
+    shown = "; ".join(found[:_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+    first = found[0].split()[0]
     cause = {"input": "inputs", "weight": "weights", "torch": "torch", "compiler": "torch", "options:": "options"}
     return cause.get(first, "modes"), f"entry {key[:6]}: {shown}"
 
@@ -39,11 +39,3 @@ def _samples(request: Request, recipes: list[str]) -> Iterator[tuple[str, Record
             with contextlib.suppress(Damaged):
                 yield pointer.key, Recording(*pointer.read())
                 break
-
-
-def _differences(cached: dict[str, str], wanted: dict[str, str]) -> list[str]:
-    return [
-        f"{name}: cached {cached.get(name, 'nothing')}, got {wanted.get(name, 'nothing')}"
-        for name in wanted | cached
-        if cached.get(name) != wanted.get(name)
-    ]

@@ -133,7 +133,9 @@ class Lookup:
                     1, "code", key, f"the graph differs, and replay cannot say where: {recording.doubt}"
                 )
             if broken := sizes.first_broken(traced.path, free):
-                return self._refuse(0, "shapes", key, f"it needs {broken}, where {_symbol_values(recording, request, free)}")
+                return self._refuse(
+                    0, "shapes", key, f"it needs {broken}, where {_symbol_values(recording, request, free)}"
+                )
             observation, conditions = traced.observation, traced.path
         if not (source := self.source(key)):
             return self._refuse(2, "evicted", key, "its files are no longer in the cache")

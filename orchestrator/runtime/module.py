@@ -85,6 +85,13 @@ class CompiledModule(Executables, nn.Module):
         """Load or compile the executable for these arguments, without running it or changing any state."""
         return lambda *args, **kwargs: self._engine.prepare(args, kwargs)
 
+    @property
+    def export(self) -> Callable[..., None]:
+        """`export(destination, weights=True)` writes one file that `orchestrator.load` runs without the model's code."""
+        from .export import export
+
+        return functools.partial(export, self._engine)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _wrap, (self._engine.model, self._engine.config)
 
@@ -103,5 +110,9 @@ def _wrap(model: nn.Module, config: Config) -> CompiledModule:
 
 @functools.lru_cache(maxsize=256)
 def _compiled_class(kind: Any) -> Any:
-    bases = (CompiledModule,) if kind is nn.Module else (CompiledModule, kind)
+    bases: tuple[type, ...] = (CompiledModule,) if kind is nn.Module else (CompiledModule, kind)
+    if any(base.__name__ == "GenerationMixin" and base.__module__.startswith("transformers") for base in kind.__mro__):
+        from .generation import Generating
+
+        bases = (Generating, kind)
     return type(kind)(kind.__name__, bases, {"__slots__": ("_engine",), "__module__": kind.__module__})

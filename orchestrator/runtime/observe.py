@@ -50,7 +50,9 @@ def observe(request: Request, listen: Callable[[bool], Listener]) -> Observation
                 count = len(changes)
                 second = _observe_once(request, listen(True), changes)
                 changed_again = [change.name for change in changes[count:] if change.matters]
-                if changed_again or first.listener.computation() != second.listener.computation(first.listener.constants):
+                if changed_again or first.listener.computation() != second.listener.computation(
+                    first.listener.constants
+                ):
                     raise CompileError(
                         f"the forward at {forward_line(request.model)} changes `{(changed_again or changed)[0]}`, which an "
                         f"executable cannot repeat; keep such state in a buffer, {PARTS_HINT}"

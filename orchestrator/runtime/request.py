@@ -12,7 +12,7 @@ from ..cache import targets
 from ..cache.store import Cache, digest
 from ..errors import UsageError
 from . import private, tree
-from .call import Call, Dynamic, check_dynamic, dtype_name, fingerprint
+from .call import Call, Dynamic, Shape, check_dynamic, dtype_name
 
 if TYPE_CHECKING:
     from .update import Update
@@ -46,7 +46,8 @@ class Config(NamedTuple):
         except (TypeError, ValueError):
             raise UsageError(f"options is {options!r}; expected Inductor's names with plain values") from None
         axes = {name: dict(labels) for name, labels in (dynamic or {}).items()}
-        return cls(Cache(cache_dir), settings.on_miss(on_miss), axes, target, options)
+        on_miss = settings.on_miss(on_miss)
+        return cls(Cache(cache_dir), "eager" if settings.environment("COLLECT") else on_miss, axes, target, options)
 
 
 class Request:
@@ -61,16 +62,17 @@ class Request:
         weights = dict(_weights(modules))
         self.device = _device([*call.inputs, *weights.values()], config.target)
         """The accelerator in use, or the CPU. A tensor on the meta device is taken to be there."""
-        self.host = targets.this_host()._replace(gpu=_gpu(self.device, config.target))
+        self.host = host_of(self.device, config.target)
         self.target = targets.resolve(config.target, self.host)
         self.build = {
-            "torch build": f"{torch.__version__} {torch.version.git_version[:10]}",
+            "torch build": torch_build(),
             "compiler revision": str(REVISION),
             "options": json.dumps(config.options, sort_keys=True),
             "deterministic algorithms": str(torch.are_deterministic_algorithms_enabled()),
         }
         """What decides the library, beside the graph and the target."""
-        self.parts = self.build | self._modes(modules) | self._inputs() | self._weights(weights)
+        inputs = {f"input `{path}`": text for path, text in call.signature(self.describe).items()}
+        self.parts = self.build | self._modes(modules) | inputs | self._weights(weights)
         """The recipe: all that can be read without running anything. It is stored, so that a miss can be explained."""
         self.family = digest(type(model).__name__)
         self.recipe = f"{self.family}/{digest(self.parts)}"
@@ -79,6 +81,11 @@ class Request:
         self.free_bucket = f"{self.recipe}/{digest('free')}"
         self.wanted = call.free_shapes(config.dynamic) if config.dynamic and not call.exact else call.shapes
         """The shapes, with the axes that `dynamic` frees."""
+
+    @property
+    def lock(self) -> str:
+        """The name of the lock under which a miss traces and builds."""
+        return digest([self.recipe, self.wanted, self.target])
 
     def describe(self, tensor: Tensor) -> str:
         """All but the shape. The device's index is left out, so that every GPU of a kind shares an entry."""
@@ -100,21 +107,26 @@ class Request:
             parts["backward hooks"] = str(hooked)
         return parts
 
-    def _inputs(self) -> dict[str, str]:
-        parts = {}
-        inputs = dict(zip(self.call.order, zip(self.call.names, self.call.inputs, strict=True), strict=True))
-        for path, part in self.call.parts:
-            if type(part) is int:
-                name, tensor = inputs[part]
-                text = (
-                    f"{self.describe(tensor)}, {tensor.dim()} axes" if name == path else f"the same tensor as `{name}`"
-                )
-            elif part[0] == tree.VALUE:
-                text = fingerprint(part[2]) if part[1] in (str, bytes) else str(part[2])
-            else:
-                text = part[1].__name__ if part[0] in (tree.TUPLE, tree.BOX) else part[0]
-            parts[f"input `{path}`"] = text
-        return parts
+    def listing(self) -> dict[str, Any]:
+        """How an export recognises this call."""
+        call = self.call
+        return {
+            "signature": call.signature(plain_description),
+            "inputs": [(name, dtype_name(tensor.dtype)) for name, tensor in zip(call.names, call.inputs, strict=True)],
+            "strides": [tensor.stride() for tensor in call.inputs] if call.exact else None,
+            "has_boxes": any(type(part) is not int and part[0] == tree.BOX for _, part in call.parts),
+            "autocast": self.parts["autocast"],
+        }
+
+    def contents(self, shapes: list[Shape]) -> dict[str, Any]:
+        """What `orchestrate inspect` shows of an entry or an export."""
+        inputs = zip(self.call.names, self.call.inputs, shapes, strict=True)
+        return {
+            "model": type(self.model).__name__,
+            "mode": self.mode,
+            "inputs": [(name, dtype_name(tensor.dtype), shape) for name, tensor, shape in inputs],
+            "weights": list_weights(named_weights(self.model)),
+        }
 
     def _weights(self, weights: dict[str, Tensor]) -> dict[str, str]:
         parts: dict[str, str] = {}
@@ -127,6 +139,36 @@ class Request:
                 f"{self.describe(weight)} {[*weight.shape]}" if first == name else f"tied to `{first}`"
             )
         return parts
+
+
+def plain_description(tensor: Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)} {'cuda' if tensor.is_cuda else 'cpu'}"
+
+
+def torch_build() -> str:
+    return f"{torch.__version__} {torch.version.git_version[:10]}"
+
+
+def named_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, tied ones under each of their names."""
+    return dict(_weights(dict(model.named_modules(remove_duplicate=False))))
+
+
+def list_weights(weights: dict[str, Tensor]) -> list[tuple[str, str, list[int], str]]:
+    """The name, dtype, shape and kind of each, tied ones once."""
+    listed = {}
+    for name, weight in weights.items():
+        kind = "buffer" if not isinstance(weight, nn.Parameter) else "trainable" if weight.requires_grad else "frozen"
+        listed.setdefault(id(weight), (name, dtype_name(weight.dtype), [*weight.shape], kind))
+    return [*listed.values()]
+
+
+def differences(cached: dict[str, str], wanted: dict[str, str]) -> list[str]:
+    return [
+        f"{name}: cached {cached.get(name, 'nothing')}, got {wanted.get(name, 'nothing')}"
+        for name in wanted | cached
+        if cached.get(name) != wanted.get(name)
+    ]
 
 
 def autocast_dtypes() -> str:
@@ -153,10 +195,10 @@ def _device(tensors: list[Tensor], target: str) -> torch.device:
     return gpus.pop() if gpus else torch.device("cpu")
 
 
-def _gpu(device: torch.device, target: str) -> str | None:
+def host_of(device: torch.device, target: str = "native") -> targets.Host:
     if device.type != "cuda":
-        return None
+        return targets.this_host()
     found = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
     if targets.split(target)[1] not in (None, found):  # Inductor tunes its kernels by running them.
         raise UsageError(f"target {target!r} must be built on such a GPU, and this one is {found}")
-    return found
+    return targets.this_host()._replace(gpu=found)

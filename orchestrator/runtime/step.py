@@ -9,7 +9,6 @@ from .. import settings
 from ..errors import UsageError
 from ..outcome import Outcome
 from . import tree
-from .binding import Binding
 from .call import Dynamic, build_arguments, outline_arguments
 from .engine import Engine
 from .module import Executables, unwrap
@@ -61,7 +60,11 @@ class CompiledStep(Executables):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outline, leaves = outline_arguments(args, kwargs)
         batches = self._split(leaves.tensors)
-        binding = self._engine.find(self._engine.kind(outline), batches[0]) or self._bind(outline, batches[0])
+        binding = self._engine.find(self._engine.kind(outline), batches[0])
+        if not binding or binding.executable.is_promise:
+            binding = self._engine.resolve(binding, *build_arguments(outline, batches[0])[:2])
+        if not binding:
+            return self._step_plainly(outline, batches)
         run = self._update.begin([binding.captured[index] for index in binding.executable.details["updated"]])
         accumulate = self._update.accumulate
         for number, batch in enumerate(batches, 1):
@@ -81,8 +84,19 @@ class CompiledStep(Executables):
         self._engine.close()
         self._update.close()
 
-    def _bind(self, outline: tree.Outline, tensors: list[Tensor]) -> Binding:
-        return self._engine.bind(*build_arguments(outline, tensors)[:2])
+    @torch.enable_grad()
+    def _step_plainly(self, outline: tree.Outline, batches: list[list[Tensor]]) -> Any:
+        optimizer, accumulate = self._update.optimizer, self._update.accumulate
+        optimizer.zero_grad()
+        for number, batch in enumerate(batches, 1):
+            result = self._engine.plain(*build_arguments(outline, batch)[:2])
+            (self._update.loss_of(result) / accumulate).backward()  # type: ignore[no-untyped-call]
+            if number % accumulate == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        leaves = tree.Leaves()
+        returned = leaves.outline(result)
+        return tree.Builder([tensor.detach() for tensor in leaves.tensors]).build(returned)
 
     def _split(self, tensors: list[Tensor]) -> list[list[Tensor]]:
         count = self._count
