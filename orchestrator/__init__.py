@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .runtime.loaded import load
     from .runtime.module import compile
     from .runtime.step import compile_step
+    from .runtime.summary import summary
 
 # Imported on first use, so that the command starts without torch and a hit pays only for what it calls.
 _HOMES = {
@@ -23,6 +24,7 @@ _HOMES = {
     "compile_all": ".coordinator.compile_all",
     "compile_step": ".runtime.step",
     "load": ".runtime.loaded",
+    "summary": ".runtime.summary",
 }
 
 __all__ = [
@@ -41,6 +43,7 @@ __all__ = [
     "compile_all",
     "compile_step",
     "load",
+    "summary",
 ]
 
 
