@@ -50,13 +50,13 @@ def statuses(fast):
     return [outcome.status for outcome in fast.outcomes]
 
 
-def start(script, *arguments, cwd=None, **environment):
+def start(script, *arguments, cwd=None, stderr=subprocess.PIPE, **environment):
     """A new Python process. `script` is a file or source text, and can import the tests' modules."""
     program = [script] if isinstance(script, Path) else ["-c", textwrap.dedent(script)]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment
     pipe = subprocess.PIPE
     command = [sys.executable, *program, *map(str, arguments)]
-    return subprocess.Popen(command, cwd=cwd, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+    return subprocess.Popen(command, cwd=cwd, env=environment, stdin=pipe, stdout=pipe, stderr=stderr, text=True)
 
 
 def finish(process):

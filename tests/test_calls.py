@@ -5,8 +5,10 @@ import copy
 import dataclasses
 import functools
 import io
+import logging
 import os
 import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -365,6 +367,22 @@ def test_a_hook_that_collects_outputs_is_an_error_on_a_hit_too():
     assert outputs == []
     hook.remove()
     check(fast, model, x)
+
+
+def test_logs_and_signal_handlers_are_not_the_models_side_effects(caplog):
+    received = []
+
+    def function(self, x):
+        logging.getLogger("model").warning("hello")
+        signal.raise_signal(signal.SIGUSR1)
+        return x + 1
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: received.append(None))
+    try:
+        assert orchestrator.compile(Lambda(function))(torch.ones(1)) == 2
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert len(received) == caplog.text.count("hello") > 0
 
 
 def test_code_that_asks_which_layer_it_has_gets_the_real_one():

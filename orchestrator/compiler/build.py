@@ -30,7 +30,7 @@ def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> dict[
         routes.add(inductor.build_library(function, inputs, storages, site, folder / libraries[role]))
 
     try:
-        with _plain_modes(), symbols.oblivious():
+        with _modes_of(graph), symbols.oblivious():
             for condition in graph.conditions:
                 bool(graphs.evaluate(condition, symbols.values))  # Asking makes torch assume it here too.
             inputs = [symbols.tensor(description) for description in graph.inputs]
@@ -79,9 +79,16 @@ def _as_function(graph: Graph, site: Site) -> inductor.Function:
     return run
 
 
-def _plain_modes() -> contextlib.ExitStack:
-    """The caller's modes are in the graph already."""
+def _modes_of(graph: Graph) -> contextlib.ExitStack:
+    """Autocast and gradients are in the operations already. The other two are process-wide, and differ in a worker."""
     stack = contextlib.ExitStack()
     for context in (torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast()):
         stack.enter_context(context)
+    for get, put, wanted in (
+        (torch.get_default_dtype, torch.set_default_dtype, getattr(torch, graph.default_dtype)),
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, graph.deterministic),
+    ):
+        if get() != wanted:
+            stack.callback(put, get())
+            put(wanted)
     return stack

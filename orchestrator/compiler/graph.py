@@ -54,6 +54,8 @@ class Graph(NamedTuple):
     faults: list[str]
     conditions: list[str]
     """What the free sizes must meet."""
+    default_dtype: str
+    deterministic: bool
     extras: dict[str, Any]
     """What `gradients` or `optimizers` adds."""
 

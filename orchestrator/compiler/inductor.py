@@ -29,6 +29,7 @@ _OPTIONS = {
     "cpp.threads": 16,
     "fallback_random": True,  # Draw what the plain model draws.
     "compile_threads": 1,
+    "freezing": False,
     "aot_inductor.compile_wrapper_opt_level": "O0",
 }
 # What an entry relies on cannot be an option.

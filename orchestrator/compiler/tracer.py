@@ -60,6 +60,7 @@ class Tracer(TorchDispatchMode):
         self._writes: list[int] = []  # Storages written with what only the executable will know.
         self._strided: set[int] = set()
         self._draws = 0
+        self._default_dtype = torch.get_default_dtype()
         self._inside = False
         self._contexts: list[contextlib.ExitStack] = []
 
@@ -220,6 +221,8 @@ class Tracer(TorchDispatchMode):
             self._strided.add(_storage(args[0]))
         if torch.Tag.inplace_view in func.tags and self.name_of(args[0]).startswith("source"):
             raise Untraceable(f"it changes the shape of an input or a weight in place, with {func}")
+        if torch.get_default_dtype() is not self._default_dtype:
+            raise Untraceable("it changes the default dtype")
         if func.namespace == "aten":
             self.faults.make_safe(func, args, kwargs)
         return self.emit(func, *args, **kwargs)
@@ -265,6 +268,8 @@ class Tracer(TorchDispatchMode):
             exposed=[index for name, index in indices.items() if name in exposed],
             faults=self.faults.messages,
             conditions=self.symbols.conditions(),
+            default_dtype=name_of(self._default_dtype),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
             extras=extras | ({"tangents": self._inputs["tangent"]} if self._inputs["tangent"] else {}),
         )
 

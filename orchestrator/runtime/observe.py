@@ -9,6 +9,7 @@ arguments or a buffer, and may change other state only once, as a table that is 
 """
 
 import contextlib
+import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -112,17 +113,20 @@ class _Follower:
         self._watch = watch
         self._listener = listener
         self._passed: set[CodeType] = set()
-        self._imports = 0
+        self._is_aside = False
         self._buffers: dict[tuple[int, str], tuple[dict[str, Any], str, Tensor]] = {}
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        debugger = sys.gettrace()
+        debugger, collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()  # Its callbacks and finalizers would pass for the forward's own code.
         sys.settrace(self._on_call)
         try:
             yield
         finally:
             sys.settrace(debugger)
+            if collecting:
+                gc.enable()
 
     def store_buffers(self, outputs: list[Tensor]) -> list[Tensor]:
         """Turn each `self.buffer = new` into a copy, which an executable can make. Returns the outputs to use."""
@@ -143,11 +147,11 @@ class _Follower:
         code = frame.f_code
         if code in self._passed:
             return None
-        if code.co_name == "<module>":  # A lazy import is no part of the model.
-            self._imports += 1
-            return self._on_import
-        if self._imports:
+        if self._is_aside:
             return None
+        if origins.is_aside(frame):
+            self._is_aside, frame.f_trace_lines = True, False
+            return self._on_aside
         if code is _SET_ATTRIBUTE or code is _REGISTER_BUFFER:
             with private.without_function_modes():
                 self._on_assignment(frame)
@@ -157,9 +161,9 @@ class _Follower:
             self._watch.enter(code, frame.f_globals)
         return None
 
-    def _on_import(self, frame: FrameType, event: str, arg: Any) -> Any:
-        self._imports -= event == "return"
-        return self._on_import
+    def _on_aside(self, frame: FrameType, event: str, arg: Any) -> Any:
+        self._is_aside = event != "return"
+        return self._on_aside
 
     def _on_assignment(self, frame: FrameType) -> None:
         """Refuse before the assignment is made, so that no other thread can find a placeholder there."""

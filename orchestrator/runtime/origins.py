@@ -17,6 +17,7 @@ _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 # Fake tensors and free sizes run much Python of their own.
 _TRACING = tuple(f"{_TORCH}{prefix}" for prefix in ("_", "fx/", "utils/_"))
 _ALGEBRA = ("/sympy/", "/mpmath/")
+_LOGGING = tuple(f"{_STANDARD_LIBRARY}{name}" for name in ("logging/", "warnings.py", "_py_warnings.py"))
 _PLAIN_HOLDERS = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
 
 
@@ -29,6 +30,16 @@ def is_neutral_file(filename: str) -> bool:
 
 def is_users_file(filename: str) -> bool:
     return not is_neutral_file(filename) and not filename.startswith(_TORCH)
+
+
+def is_aside(frame: FrameType) -> bool:
+    """Whether a frame begins what is no part of a model, though it runs inside one: an import, a log or a signal."""
+    code = frame.f_code
+    if code.co_name == "<module>" or code.co_filename.startswith(_LOGGING):
+        return True
+    arguments = [*frame.f_locals.values()]
+    arguments += [item for argument in arguments if type(argument) is tuple for item in argument[:3]]
+    return any(argument is frame.f_back for argument in arguments)  # A handler is given the frame that it interrupts.
 
 
 def is_library(module: ModuleType) -> bool:

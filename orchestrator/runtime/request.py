@@ -68,7 +68,6 @@ class Request:
             "torch build": torch_build(),
             "compiler revision": str(REVISION),
             "options": json.dumps(config.options, sort_keys=True),
-            "deterministic algorithms": str(torch.are_deterministic_algorithms_enabled()),
         }
         """What decides the library, beside the graph and the target."""
         inputs = {f"input `{path}`": text for path, text in call.signature(self.describe).items()}
@@ -99,6 +98,7 @@ class Request:
             "modules in train()": "all" if len(training) == len(modules) else ", ".join(training) or "none",
             "autocast": autocast_dtypes(),
             "default dtype": dtype_name(torch.get_default_dtype()),
+            "deterministic algorithms": str(torch.are_deterministic_algorithms_enabled()),
         }
         if self.mode != "inference":  # Placeholders need no gradients, so replay would not meet these.
             hooked = [

@@ -64,7 +64,7 @@ class CompiledStep(Executables):
         if not binding or binding.executable.is_promise:
             binding = self._engine.resolve(binding, *build_arguments(outline, batches[0])[:2])
         if not binding:
-            return self._step_plainly(outline, batches)
+            return self.plain(*args, **kwargs)
         run = self._update.begin([binding.captured[index] for index in binding.executable.details["updated"]])
         accumulate = self._update.accumulate
         for number, batch in enumerate(batches, 1):
@@ -85,7 +85,10 @@ class CompiledStep(Executables):
         self._update.close()
 
     @torch.enable_grad()
-    def _step_plainly(self, outline: tree.Outline, batches: list[list[Tensor]]) -> Any:
+    def plain(self, *args: Any, **kwargs: Any) -> Any:
+        """The same call, made with the plain model and the optimizer's own `step`."""
+        outline, leaves = outline_arguments(args, kwargs)
+        batches = self._split(leaves.tensors)
         optimizer, accumulate = self._update.optimizer, self._update.accumulate
         optimizer.zero_grad()
         for number, batch in enumerate(batches, 1):
