@@ -24,6 +24,9 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
     dynamic: dict[str, dict[int, str]] = {}
     target: str = "native"
     options: dict[str, Any] = {}
+    backend: Literal["inductor", "poptorch"] = "inductor"
+    python: str = ""
+    """For PopTorch, the Poplar SDK's interpreter."""
     accumulate: _Count = 1
     iterations: _Count = 1
     timeout: Annotated[float, msgspec.Meta(gt=0)] = 3600.0

@@ -203,3 +203,29 @@ def test_inspecting_what_is_not_there(orchestrate, tmp_path, arguments, status, 
     done = inspect(*arguments, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "")
     assert message in done.stderr
+
+
+def test_inspecting_an_entry_and_its_export(inference, tmp_path):
+    model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), nn.ReLU(), nn.Linear(4, 4)).eval()
+    model[2].requires_grad_(False)
+    fast, x = orchestrator.compile(model, dynamic={"input": {0: "batch"}}), torch.ones(3, 4)
+    outcome = fast.prepare(x)
+    fast.export(tmp_path / "model.zip")
+    (tmp_path / "folder").mkdir()
+    fast.export(tmp_path / "folder")
+
+    def sizes(found):
+        fields = ("name", "parameters", "trainable", "size_mb", "buffers_mb")
+        return [[layer[field] for field in fields] for layer in (found, *found["layers"]) if layer["parameters"]]
+
+    live = summary(fast, x)
+    assert shapes(live)["0.1"] == ([3, 4], [3, 4])  # The loaded executable would show no layer.
+    assert_same(fast(x), model(x))
+    assert fast.outcomes == [outcome]
+    done = inspect(outcome.key[:6], outcome.path, tmp_path / "model.zip", tmp_path / "folder", "--json")
+    by_key, by_path, export, folder = stored = json.loads(done.stdout)["stored"]
+    assert by_key == by_path and export["programs"] == folder["programs"]
+    assert by_key["key"] == export["programs"][0]["key"] == outcome.key
+    assert [sizes(item["summary"]) for item in stored] == [sizes(dataclasses.asdict(live))] * 4
+    text = inspect(outcome.key, tmp_path / "model.zip").stdout
+    assert text.count("input float32 [s0, 4]") == text.count("48 parameters, 28 trainable") == 2

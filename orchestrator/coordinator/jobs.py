@@ -6,11 +6,12 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec.structs import replace
 
+from .. import ipu_options
 from ..cache import targets
 from ..errors import UsageError
 from ..job import Job, Work
@@ -23,14 +24,13 @@ def parse(fields: Any, place: str, base: Path) -> Job:
     try:
         if isinstance(fields, dict):
             refuse_unknown_keys(fields, Job.__struct_fields__)
+            for field in msgspec.structs.fields(Job):
+                _check_choice(fields.get(field.name, field.default), field.type, field.name)
         job = msgspec.convert(fields, Job, str_keys=True)
         job = replace(job, name=job.name or job.function, directory=str((base / job.directory).absolute()))
         _check(job)
     except (msgspec.ValidationError, UsageError) as error:
         problem = re.sub(r"(.*) - at (?:`key` in )?`\$\.(.*)`", r"\2: \1", str(error))
-        problem = re.sub(
-            r"^mode: Invalid enum value (.*)", r"mode is \1; expected inference, training or step", problem
-        )
         raise UsageError(f"{place}: {problem}") from None
     return job
 
@@ -61,7 +61,11 @@ def refuse_unknown_keys(table: dict[str, Any], known: Sequence[str]) -> None:
 
 def task_of(job: Job) -> str:
     """The task that compiles `job`."""
-    return "orchestrator.workers.acquire:acquire"
+    return f"orchestrator.workers.{'ipu' if job.backend == 'poptorch' else 'acquire'}:acquire"
+
+
+def summary_task_of(job: Job) -> str:
+    return f"orchestrator.workers.{'ipu' if job.backend == 'poptorch' else 'summarise'}:summarise"
 
 
 def expand(jobs: Sequence[Job], task: str, arguments: dict[str, Any] | None = None) -> list[Work]:
@@ -104,6 +108,53 @@ def _check(job: Job) -> None:
             raise UsageError(f"matrix key {key!r} has no values, which leaves no job")
         if key in job.params:
             raise UsageError(f"{key!r} is in both params and matrix")
+    if job.backend == "poptorch":
+        _check_poptorch(job)
+    elif job.python:
+        raise UsageError(
+            'python needs backend = "poptorch"; other jobs run under the interpreter that runs Orchestrate'
+        )
     if job.mode != "step" and (job.accumulate, job.iterations) != (1, 1):
         raise UsageError(f'accumulate and iterations need mode = "step", and the mode is "{job.mode}"')
     targets.split(job.target)
+
+
+def _check_poptorch(job: Job) -> None:
+    if not job.python:
+        raise UsageError('backend = "poptorch" needs python, the path of the Poplar SDK\'s interpreter')
+    for key, instead in (
+        ("dynamic", "an IPU program has fixed shapes, so use a matrix"),
+        ("target", "use options.useOfflineIpuTarget"),
+        ("accumulate", "use options.Training.gradientAccumulation"),
+        ("iterations", "use options.deviceIterations"),
+    ):
+        if getattr(job, key) != getattr(Job(job.factory), key):
+            raise UsageError(f'{key} does not apply to backend = "poptorch"; {instead}')
+    _check_table(job.options, ipu_options.KEYS, "options")
+
+
+def _check_table(table: Any, keys: dict[str, Any], path: str) -> None:
+    """`keys` has each key's type, or for a table its own keys."""
+    if not isinstance(table, dict):
+        raise UsageError(f"{path} is {table!r}; expected a table")
+    try:
+        refuse_unknown_keys(table, [*keys])
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    for key, value in table.items():
+        if isinstance(keys[key], dict):
+            _check_table(value, keys[key], f"{path}.{key}")
+            continue
+        _check_choice(value, keys[key], f"{path}.{key}")
+        try:
+            msgspec.convert(value, keys[key])
+        except msgspec.ValidationError as error:
+            problem, _, inside = str(error).partition(" - at `$")
+            raise UsageError(f"{path}.{key}{inside.rstrip('`')}: {problem}") from None
+
+
+def _check_choice(value: Any, kind: Any, name: str) -> None:
+    """msgspec would refuse it too, but without listing the choices."""
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        *others, last = get_args(kind)
+        raise UsageError(f"{name} is {value!r}; expected {', '.join(others)} or {last}")

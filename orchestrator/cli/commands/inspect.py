@@ -14,7 +14,7 @@ import msgspec
 from ...cache import survey
 from ...cache.store import ENTRY_FILE, Cache, describe_entry
 from ...coordinator import pool
-from ...coordinator.jobs import expand
+from ...coordinator.jobs import expand, summary_task_of
 from ...errors import CacheError, UsageError
 from ...job import Job
 from ...layers import DEPTH, Summary, of_stored, shapes_text
@@ -60,7 +60,7 @@ def command(jobs: list[Job], procs: int | None, depth: int, cache_dir: Path | No
 
     In place of a FACTORY, name an export file or a cache entry: its key, the start of its key, or a path in it.
     """
-    work = expand(jobs, "orchestrator.workers.summarise:summarise", {"depth": depth})
+    work = [piece._replace(task=summary_task_of(piece.job)) for piece in expand(jobs, "", {"depth": depth})]
     with showing(work) as observer:
         replies = pool.run(work, procs=procs, cache_dir=cache_dir, observer=observer)
     print_failures(work, [reply.error for reply in replies])
