@@ -276,6 +276,17 @@ def test_without_the_sdk_a_job_says_what_is_missing():
     assert no_python.error.startswith("cannot run 'sdk/python': No such file")
 
 
+def test_the_script_sees_the_sdks_folders_and_none_of_our_libraries(monkeypatch):
+    Path("python").write_text('#!/bin/sh\necho "$PYTHONPATH" > seen\nexit 3')
+    Path("python").chmod(0o755)
+    monkeypatch.syspath_prepend(SDK)
+    (result,) = orchestrator.compile_all([orchestrator.Job("models.py:net", backend="poptorch", python="./python")])
+    assert result.error.startswith("./python exited with status 3")
+    seen = Path("seen").read_text().strip().split(os.pathsep)
+    assert str(SDK) in seen
+    assert not [folder for folder in seen for name in ("torch", "os.py") if Path(folder, name).exists()]
+
+
 def test_inspecting_a_job_compiles_nothing():
     (job,), _ = finish(start("inspect", 'factory = "models.py:net"'))
     layers = [(layer["name"], layer["parameters"]) for layer in job["summary"]["layers"]]

@@ -208,6 +208,7 @@ def test_inspecting_what_is_not_there(orchestrate, tmp_path, arguments, status, 
 def test_inspecting_an_entry_and_its_export(inference, tmp_path):
     model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), nn.ReLU(), nn.Linear(4, 4)).eval()
     model[2].requires_grad_(False)
+    model[0][1].num_batches_tracked = None  # An export lists only the weights that it uses.
     fast, x = orchestrator.compile(model, dynamic={"input": {0: "batch"}}), torch.ones(3, 4)
     outcome = fast.prepare(x)
     fast.export(tmp_path / "model.zip")
