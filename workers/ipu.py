@@ -137,10 +137,11 @@ def _compile(cache: Cache, key: str, details: dict[str, Any], ask: _Ask, timer: 
 @contextlib.contextmanager
 def _script(job: Job) -> Iterator[_Ask]:
     """Run the script. It stays in this worker's process group, and so ends with it."""
+    python = os.path.expanduser(job.python)  # noqa: PTH111 - Path would drop the ./ that keeps it from the PATH.
     ours, theirs = socket.socketpair()
     with theirs:
         # Bytecode is reused while a file's size and second are the same, which could put old code under a new key.
-        command = [str(Path(job.python).expanduser()), "-B", "-u", str(SCRIPT), str(theirs.fileno())]
+        command = [python, "-B", "-u", str(SCRIPT), str(theirs.fileno())]
         try:
             process = subprocess.Popen(command, cwd=job.directory, env=_environment(), pass_fds=[theirs.fileno()])
         except OSError as error:

@@ -130,7 +130,9 @@ def describe(built: Built, job: dict[str, Any]) -> dict[str, Any]:
     parts = {"sdk": [poptorch.__version__, torch.__version__, *sys.version_info[:2]]}
     parts.update(weights=hasher.digest(weights), inputs=hasher.digest((args, kwargs), values=False))
     # These two refer to the weights by number, so each part changes for its own reasons.
-    parts.update(attributes=hasher.digest(model), optimizer=hasher.digest(optimizer))
+    parts.update(attributes=hasher.digest(model))
+    # PopTorch reads attributes, such as `loss_scaling`, that one of torch's optimizers does not pickle.
+    parts.update(optimizer=hasher.digest(optimizer and (type(optimizer), vars(optimizer))))
     code, calls = _in_child(lambda: _run_forward(built, job["calls"], hasher)) or (None, None)
     return {
         "model": type(model).__name__,
