@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from .. import settings
 from ..errors import CacheError, Damaged
 from ..timing.log import Timer, logger
-from . import bundle, lease, upkeep
+from . import bundle, lease, relay, upkeep
 from .blobs import Blobs
 from .store import FORMAT, POINTER_PATH, Cache, Entry, Pointer
 
@@ -95,7 +95,7 @@ class Remote:
         """Copy the pointers that the local cache lacks, from `bucket` and from the buckets inside it."""
         folder = f"{FORMAT}/buckets/{bucket}"
         with self._tolerating("pointers were not pulled"):
-            names = [name for name in self._link.list(folder) if _is_pointer(name) and name.startswith(f"{folder}/")]
+            names = [name for name in self._link.list(folder) if is_pointer(name) and name.startswith(f"{folder}/")]
             # Plain threads, since an executor refuses work once a server's main thread has returned.
             shares = (names[first::_PARALLEL_GETS] for first in range(min(len(names), _PARALLEL_GETS)))
             threads = [threading.Thread(target=self._pull_pointers, args=(share,)) for share in shares]
@@ -149,6 +149,8 @@ class Remote:
 
 def connect(cache: Cache) -> Remote | None:
     """The remote that `ORCHESTRATE_REMOTE` names, if any. Nothing is sent yet, and calling it again is free."""
+    if (url := settings.environment("REMOTE")) and url.startswith(relay.SCHEME):
+        return Remote(cache, Link(relay.Client(url), "(the caller's cache)"))
     url = settings.remote()
     return Remote(cache, _link(url, os.getpid())) if url else None
 
@@ -165,5 +167,5 @@ def _entry_name(key: str) -> str:
     return f"{FORMAT}/entries/{key}.zip"
 
 
-def _is_pointer(name: str) -> bool:
+def is_pointer(name: str) -> bool:
     return bool(re.fullmatch(f"{FORMAT}/buckets/{POINTER_PATH}", name))

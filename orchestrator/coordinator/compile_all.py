@@ -31,15 +31,19 @@ def compile_all(
     jobs: Iterable[Job | str] | settings.PathLike,
     *,
     procs: int | None = None,
+    ray: str | None = None,
     cache_dir: settings.PathLike | None = None,
 ) -> list[Result]:
     """Compile `jobs` into the cache, on `procs` worker processes, and return a result for each job and rank, in order.
 
     `jobs` is a list of `Job`s and factories, or a manifest's path. A job that fails raises nothing and stops no other.
     By default there are as many workers as the cores and the memory allow.
+
+    With `ray`, an address such as "auto", the workers run on that Ray cluster and their results come back to this
+    machine's cache. A process that has called `ray.init` stays on its own cluster.
     """
     checked = manifest.read(Path(jobs)) if isinstance(jobs, str | os.PathLike) else given(jobs)
-    return carry_out(plan(checked), procs, cache_dir)
+    return carry_out(plan(checked), procs, cache_dir, ray=ray)
 
 
 def plan(jobs: Sequence[Job]) -> list[Work]:
@@ -51,10 +55,16 @@ def carry_out(
     procs: int | None,
     cache_dir: settings.PathLike | None,
     observer: pool.Observer | None = None,
+    ray: str | None = None,
 ) -> list[Result]:
     # In a new cache every job misses, and no worker need build its model to find that out.
     preload = not Cache(cache_dir).entries.exists()
-    replies = pool.run(work, procs=procs, cache_dir=cache_dir, preload=preload, observer=observer)
+    if ray is None:
+        replies = pool.run(work, procs=procs, cache_dir=cache_dir, preload=preload, observer=observer)
+    else:
+        from .cluster import driver  # It needs the extra.
+
+        replies = driver.run(work, ray, procs=procs, cache_dir=cache_dir, preload=preload, observer=observer)
     return [
         Result(piece.job.name, piece.rank, None if reply.error else Outcome(**reply.value), reply.error)
         for piece, reply in zip(work, replies, strict=True)

@@ -55,22 +55,53 @@ def run(
     `preload` imports the compiler before the first worker starts, rather than when one asks for it. No process
     outlives this call, however it ends.
     """
-    procs = default_procs() if procs is None else procs
+    procs = default_procs() if procs is None else checked_procs(procs)
+    with contextlib.closing(Pool(environment(cache_dir), preload, observer or Observer())) as pool:
+        return pool.run(work, procs)
+
+
+def checked_procs(procs: int) -> int:
     if not isinstance(procs, int) or procs < 1:
         raise UsageError(f"procs is {procs!r}; expected a whole number, 1 or more")
-    observer = observer or Observer()
-    environment = _environment(cache_dir)
-    replies: dict[int, Reply] = {}
-    # A library that a template imports for its workers can end it, so the second template imports none.
-    for share in (True, False):
-        if left := {index: piece for index, piece in enumerate(work) if index not in replies}:
-            flags = ["--share"] * share + ["--preload"] * preload
-            with _template(flags, environment, observer) as template, contextlib.suppress(_TemplateEnded):
-                for index, reply in _schedule(template, left, procs, observer):
-                    replies[index] = reply
-                    observer.finished(index, reply)
-    lost = Reply(error="the process that starts the workers ended twice; see what it printed", killed=True)
-    return [replies.get(index, lost) for index in range(len(work))]
+    return procs
+
+
+class Pool:
+    """Keeps its template from one `run` to the next, until `close`. A later `run` starts another."""
+
+    def __init__(self, environment: dict[str, str], preload: bool, observer: Observer) -> None:
+        self._environment = environment
+        self._preload = preload
+        self._observer = observer
+        self._template: _Template | None = None
+        self._cleanup = contextlib.ExitStack()
+
+    def run(self, work: Sequence[Work], procs: int) -> list[Reply]:
+        replies: dict[int, Reply] = {}
+        # A library that a template imports for its workers can end it, so the second template imports none.
+        for share in (True, False):
+            if left := {index: piece for index, piece in enumerate(work) if index not in replies}:
+                with contextlib.suppress(_TemplateEnded), self._running(share) as template:
+                    for index, reply in _schedule(template, left, procs, self._observer):
+                        replies[index] = reply
+                        self._observer.finished(index, reply)
+        lost = Reply(error="the process that starts the workers ended twice; see what it printed", killed=True)
+        return [replies.get(index, lost) for index in range(len(work))]
+
+    def close(self) -> None:
+        self._template = None
+        self._cleanup.close()
+
+    @contextlib.contextmanager
+    def _running(self, share: bool) -> Iterator[_Template]:
+        try:
+            if not self._template:
+                flags = ["--share"] * share + ["--preload"] * self._preload
+                self._template = self._cleanup.enter_context(_template(flags, self._environment, self._observer))
+            yield self._template
+        except BaseException:
+            self.close()
+            raise
 
 
 class _TemplateEnded(Exception):
@@ -136,12 +167,13 @@ def _template(flags: list[str], environment: dict[str, str], observer: Observer)
             observer.printed((process.stdout.read() or b"").decode(errors="replace"))
 
 
-def _environment(cache_dir: settings.PathLike | None) -> dict[str, str]:
+def environment(cache_dir: settings.PathLike | None) -> dict[str, str]:
+    """The workers' environment, for a new run."""
     # A wrong setting is refused once, here, and not by every worker.
     cache = Cache(cache_dir)
     settings.log_level()
     settings.lock_timeout()
-    environment = os.environ | {
+    variables = os.environ | {
         "ORCHESTRATE_RUN": os.urandom(8).hex(),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         # Neither a pool of OpenMP or BLAS threads nor CUDA, once started, works in a forked child.
@@ -151,5 +183,5 @@ def _environment(cache_dir: settings.PathLike | None) -> dict[str, str]:
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
     if cache_dir or settings.environment("CACHE_DIR"):  # The default cache stays unnamed, and so private.
-        environment["ORCHESTRATE_CACHE_DIR"] = str(cache.root)
-    return environment
+        variables["ORCHESTRATE_CACHE_DIR"] = str(cache.root)
+    return variables

@@ -1,6 +1,8 @@
 """`orchestrate compile`."""
 
+import contextlib
 import json
+import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -22,8 +24,9 @@ _TIMES = {"lock wait": "lock_wait", "lock held": "lock_held", "compile": "compil
 
 @click.command("compile")
 @selects_jobs
+@click.option("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster, such as auto or host:6379.")
 @options.common
-def command(jobs: list[Job], procs: int | None, cache_dir: Path | None, as_json: bool) -> int:
+def command(jobs: list[Job], procs: int | None, ray: str | None, cache_dir: Path | None, as_json: bool) -> int:
     """Compile models into the cache, in parallel.
 
     A FACTORY is file.py:function or package.module:function, and returns (model, args), (model, args, kwargs) or an
@@ -31,8 +34,9 @@ def command(jobs: list[Job], procs: int | None, cache_dir: Path | None, as_json:
     """
     start = time.monotonic()
     work = plan(jobs)
-    with showing(work) as observer:
-        results = carry_out(work, procs, cache_dir, observer)
+    # Ray announces a node's death on stdout, which is for the results.
+    with showing(work) as observer, contextlib.redirect_stdout(sys.stderr):
+        results = carry_out(work, procs, cache_dir, observer, ray)
     print_failures(work, [result.error for result in results])
     if as_json:
         click.echo(json.dumps({"jobs": [_fields(result) for result in results]}, indent=2))

@@ -1,0 +1,239 @@
+"""The caller's side of a run on Ray: submit the work, serve the cache, and submit again what a node has lost."""
+
+import contextlib
+import itertools
+import logging
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+from ray.exceptions import RayError
+
+from ... import settings
+from ...cache import targets
+from ...cache.served import Served
+from ...cache.store import Cache, describe_entry
+from ...errors import Damaged, Error, UsageError
+from ...job import Job, Reply, Work
+from .. import pool
+from ..jobs import task_of
+from . import shipping, slot
+from .mailbox import Letter, Mailbox, Question, Stage
+from .nodes import Nodes, among
+
+_TRIES = 3
+_WATCH = 0.5
+"""Seconds between looks at the list of nodes."""
+_FAREWELL = 3.0
+"""Seconds that the slots get to clean up. One on a dead node never does."""
+_ANSWERERS = 8
+_FORWARDED = ("ORCHESTRATE_RUN", "ORCHESTRATE_LOG", "ORCHESTRATE_LOCK_TIMEOUT")
+_PRIVATE = (
+    "this job's back end does not run on Ray, since its executable holds the weights, which leave a machine only "
+    "when asked for by name; compile it without --ray"
+)
+
+# Retries are ours: Ray never retries the task of a frozen node, and would retry another on the nodes chosen at first.
+_attempt = ray.remote(num_cpus=1, max_retries=0)(slot.attempt)
+_mailbox: Any = ray.remote(Mailbox)
+
+
+def run(
+    work: Sequence[Work],
+    address: str,
+    *,
+    procs: int | None = None,
+    cache_dir: settings.PathLike | None = None,
+    preload: bool = False,
+    observer: pool.Observer | None = None,
+) -> list[Reply]:
+    """As `pool.run`, on the cluster at `address`. By default as many jobs run at a time as it has CPUs."""
+    procs = None if procs is None else pool.checked_procs(procs)
+    environment = {name: value for name, value in pool.environment(cache_dir).items() if name in _FORWARDED}
+    cache = Cache(cache_dir)
+    served = Served(cache)
+    shipment = shipping.pack((piece.job for piece in work), cache.root)
+    with _connected(address), ThreadPoolExecutor(_ANSWERERS) as answerers:
+        mailbox = _mailbox.options(
+            num_cpus=0,
+            label_selector=among(ray.get_runtime_context().get_node_id()),  # This node cannot die without the caller.
+            max_concurrency=1_000_000,  # Each slot keeps a call of `stay` open, and the default is 1,000.
+        ).remote()
+        shared = slot.Run(mailbox, ray.put(shipment), environment, preload)
+        driver = _Driver(work, shared, cache, served, answerers, observer or pool.Observer())
+        with contextlib.closing(driver):
+            return driver.drive(procs)
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[None]:
+    if not isinstance(address, str) or not address:
+        raise UsageError(f"ray is {address!r}; expected a cluster's address, such as 'auto' or 'host:6379'")
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            try:
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            except (OSError, RayError, RuntimeError, ValueError) as error:
+                raise Error(f"cannot join the Ray cluster at {address!r}: {error}") from error
+        try:
+            yield
+        except RayError as error:
+            raise Error(f"the Ray cluster at {address!r} failed: {error}") from error
+
+
+@dataclass
+class _Attempt:
+    index: int
+    task: Any
+    node: str | None = None
+    """Known once it has started."""
+
+
+class _Driver:
+    def __init__(
+        self,
+        work: Sequence[Work],
+        shared: slot.Run,
+        cache: Cache,
+        served: Served,
+        answerers: Executor,
+        observer: pool.Observer,
+    ) -> None:
+        self._work = [_for_this_machine(piece) for piece in work]
+        self._shared, self._cache, self._served = shared, cache, served
+        self._answerers, self._observer = answerers, observer
+        self._nodes = Nodes()
+        self._waiting: dict[str, deque[int]] = defaultdict(deque)
+        """By target."""
+        self._attempts: dict[int, _Attempt] = {}
+        self._numbers = itertools.count()
+        self._losses = Counter[int]()
+        self._replies: dict[int, Reply] = {}
+        self._mail = shared.mailbox.collect.remote()
+
+    def drive(self, procs: int | None) -> list[Reply]:
+        for index, piece in enumerate(self._work):
+            if piece.task == task_of(Job(piece.job.factory)):
+                self._waiting[piece.job.target].append(index)
+            else:
+                self._finish(index, Reply(error=_PRIVATE))
+        watched = -_WATCH
+        while len(self._replies) < len(self._work):
+            if time.monotonic() - watched >= _WATCH:
+                watched = time.monotonic()
+                self._watch()
+            if not self._nodes.is_settling():
+                # Twice the CPUs keeps each busy. The rest wait here, so that they can use nodes that join later.
+                self._submit(procs or 2 * self._nodes.cpus() or 1)
+            self._listen()
+        return [self._replies[index] for index in range(len(self._work))]
+
+    def close(self) -> None:
+        """End the tasks and the slots, which would otherwise last as long as a caller that stays connected."""
+        mailbox = self._shared.mailbox
+        with contextlib.suppress(RayError):
+            for attempt in self._attempts.values():
+                ray.cancel(attempt.task)
+            ending = mailbox.end.remote()
+            for mail in (self._mail, mailbox.collect.remote()):  # A task's last words can arrive after its result.
+                self._read(ray.get(mail, timeout=_FAREWELL))
+            ray.wait([ending], timeout=_FAREWELL)
+        ray.kill(mailbox)
+
+    def _watch(self) -> None:
+        if dead := self._nodes.refresh():
+            for number, attempt in list(self._attempts.items()):
+                # One that has not started may be queued on a dead node, or waiting for one.
+                if attempt.node is None or attempt.node in dead:
+                    ray.cancel(attempt.task)
+                    self._try_again(number, attempt.node and "its node died or froze")
+
+    def _submit(self, most: int) -> None:
+        for target, waiting in self._waiting.items():
+            fit = self._nodes.fit_for(target) if waiting else []
+            while waiting and not fit and not self._nodes.probes():
+                self._finish(waiting.popleft(), Reply(error=self._nodes.refusal(target)))
+            while waiting and fit and len(self._attempts) < most:
+                index, number = waiting.popleft(), next(self._numbers)
+                options = _attempt.options(label_selector=among(*fit), num_gpus=int("+" in target))
+                self._attempts[number] = _Attempt(index, options.remote(number, self._work[index], self._shared))
+
+    def _listen(self) -> None:
+        """Wait for one thing to happen, and deal with it."""
+        numbers = {attempt.task: number for number, attempt in self._attempts.items()}
+        for ready in ray.wait([self._mail, *self._nodes.probes(), *numbers], timeout=_WATCH)[0]:
+            if ready == self._mail:
+                self._mail = self._shared.mailbox.collect.remote()
+                self._read(ray.get(ready))
+            elif ready not in numbers:
+                self._nodes.learn(ready)
+            else:
+                try:
+                    report = ray.get(ready)
+                except RayError as error:
+                    self._try_again(numbers[ready], f"{type(error).__name__}\n{error}")
+                else:
+                    self._finish(self._attempts.pop(numbers[ready]).index, _brought_home(report, self._cache))
+
+    def _read(self, letters: list[Letter]) -> None:
+        for letter in letters:
+            match letter:
+                case Question():
+                    self._answerers.submit(self._answer, letter)
+                case Stage(number, node, stage) if attempt := self._attempts.get(number):
+                    attempt.node = node
+                    self._observer.stage(attempt.index, stage)
+                case str():
+                    self._observer.printed(letter)
+
+    def _answer(self, question: Question) -> None:
+        try:
+            answer = getattr(self._served, question.method)(*question.arguments)
+        except (OSError, Error) as error:
+            answer = OSError(str(error))
+        self._shared.mailbox.answer.remote(question.ticket, (answer,))
+
+    def _try_again(self, number: int, loss: str | None) -> None:
+        """`loss` says what went wrong. Without one, the attempt does not count."""
+        index = self._attempts.pop(number).index
+        self._losses[index] += bool(loss)
+        if self._losses[index] == _TRIES:
+            self._finish(
+                index, Reply(error=f"Ray lost the job {_TRIES} times, the last time thus: {loss}", killed=True)
+            )
+            return
+        self._waiting[self._work[index].job.target].appendleft(index)
+        if loss:
+            self._observer.stage(index, "lost; will try again")
+
+    def _finish(self, index: int, reply: Reply) -> None:
+        self._replies[index] = reply
+        self._observer.finished(index, reply)
+
+
+def _for_this_machine(work: Work) -> Work:
+    """On a node, "native" would mean that node."""
+    return work._replace(job=replace(work.job, target=targets.resolve(work.job.target, targets.this_host())))
+
+
+def _brought_home(report: slot.Report, cache: Cache) -> Reply:
+    """Keep the timing log, and give the reply with the path that the executable has here."""
+    for name, content in report.logs.items():
+        with contextlib.suppress(OSError):
+            cache.write(cache.logs / name, content)
+    if report.reply.error:
+        return report.reply
+    outcome = report.reply.value
+    try:
+        entry = describe_entry(cache.entries / outcome["key"])
+    except Damaged:
+        return Reply(error=f"entry {outcome['key'][:6]} did not reach the cache {cache.root}; see the warnings above")
+    name = Path(outcome["path"]).name
+    return Reply(outcome | {"path": str(entry.folder / name if name in entry.files else entry.folder)})
