@@ -1,0 +1,42 @@
+"""Factories for the Ray tests. They run from a copy in each test's own folder."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    """The first worker to trace one outside the cache `spare` says where it is in the file `trap`, and hangs."""
+
+    def __init__(self, width, trap, spare):
+        super().__init__()
+        self.linear = nn.Linear(4, width)
+        self.trap, self.spare = trap, spare
+
+    def forward(self, x):
+        if self.trap and not (cache := os.environ["ORCHESTRATE_CACHE_DIR"]).startswith(self.spare):
+            with contextlib.suppress(FileExistsError):
+                Path(self.trap).symlink_to(f"{cache}/{os.getpid()}")
+                time.sleep(600)
+        return self.linear(x).relu()
+
+
+def net(width=1, unused=None, trap=None, spare="nothing"):
+    print(f"built in {Path(os.environ['ORCHESTRATE_CACHE_DIR']).parents[3].name}")
+    return Net(width, trap, spare).eval(), (torch.randn(2, 4),)
+
+
+def with_neighbours():
+    from generated.sizes import WIDTH
+
+    assert Path(__file__).is_relative_to(Path(os.environ["ORCHESTRATE_CACHE_DIR"]).parent), "not the shipped copy"
+    assert not Path(".env").exists()
+    return net(WIDTH + int(Path("extra.txt").read_text()))
+
+
+def raises():
+    raise ValueError("no such model")
