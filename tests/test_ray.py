@@ -17,6 +17,7 @@ from support import check, finish, mlp, run, start, statuses
 
 import orchestrator
 from orchestrator.cache.store import Cache
+from orchestrator.coordinator.cluster import fitness, shipping
 from orchestrator.timing.timeline import Timeline
 from scripts import loopback
 from scripts.processes import send
@@ -161,9 +162,10 @@ def test_a_job_is_built_for_the_callers_machine_or_refused(fleet, orchestrate, t
     (other / "version.py").write_text("__version__, git_version = '2.0.1', 'abc'")
     older_cpu = "from orchestrator.cache import targets as t; t.this_host = lambda: t.Host(('x86-64',))"
     with fleet.extra_node(PYTHONPATH=str(other.parent)):
-        (gpu, arm, native), _ = ending(
+        (gpu, arm, native, ipu), _ = ending(
             fleet.compile(
                 *(f'factory = "models.py:net"\ntarget = "{target}"' for target in ("sm_90", "aarch64", "native")),
+                'factory = "models.py:net"\nbackend = "poptorch"\npython = "python3"',
                 prelude=older_cpu,
             ),
             status=1,
@@ -172,6 +174,7 @@ def test_a_job_is_built_for_the_callers_machine_or_refused(fleet, orchestrate, t
     assert "has no GPU, like 2 more" in gpu["error"]
     assert f"has torch 2.0.1 abc, and this machine has {torch.__version__}" in gpu["error"]
     assert "is an x86_64 machine" in arm["error"]
+    assert ipu["error"].endswith("compile this job without --ray")
     assert Cache().entry(native["key"]).target == "x86-64"
     assert_loads_here(1)
 
@@ -249,3 +252,46 @@ def test_without_ray_the_error_names_the_extra():
     output, errors = process.communicate()
     assert (process.returncode, output, errors.count("\n")) == (2, "", 1)
     assert "orchestrate[ray]" in errors
+
+
+def test_what_is_shipped(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(shipping, "LARGEST_FILE", 100)
+    sent = ["app/data/a.txt", "app/run.py", "far/away/__init__.py", "far/away/net.py", "far/near.py", "lib/own/x.py"]
+    kept = ["app/.env", "app/cache/x", "app/env/pyvenv.cfg", "app/__pycache__/x", "app/weights", "lib/other.py"]
+    for name in (*sent, *kept):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(bytes(101 if name == "app/weights" else 10))
+    Path("app/data/loop").symlink_to(tmp_path / "app")
+    Path("app/broken").symlink_to("nowhere")
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    factories = ("run.py:f", "../far/away/net.py:f", f"{tmp_path}/far/near.py:f", "own.x:f", "torch.nn:ReLU")
+    jobs = [orchestrator.Job(factory, directory=str(tmp_path / "app")) for factory in factories]
+
+    root = tmp_path / "node"
+    mirror = Path(f"{root}{tmp_path}")
+    assert shipping.pack(jobs, tmp_path / "app/cache").unpack(root) == [str(mirror / "lib")]
+    assert sorted(str(path.relative_to(mirror)) for path in root.rglob("*") if path.is_file()) == sent
+    assert "app/weights" in caplog.text
+    for job in (shipping.moved(job, root) for job in jobs[:3]):
+        assert Path(job.directory, job.source).resolve(strict=True).is_relative_to(mirror)
+
+    monkeypatch.setattr(shipping, "MOST_BYTES", 15)
+    with pytest.raises(orchestrator.UsageError, match="app takes the code for the cluster past"):
+        shipping.pack(jobs, tmp_path / "app/cache")
+
+
+@pytest.mark.parametrize(
+    ("differences", "target", "objection"),
+    [
+        ({}, "x86-64-v4", None),
+        ({"gpus": {"sm_90"}}, "x86-64-v3+sm_90", None),
+        ({"gpus": {"sm_80", "sm_90"}}, "x86-64-v3+sm_90", "has GPUs of kind sm_80, sm_90"),
+        ({"machine": "aarch64"}, "aarch64", None),
+        ({"machine": "aarch64"}, "x86-64", "is an aarch64 machine"),
+        ({"has_compiler": False}, "x86-64", "has no C++ compiler"),
+        ({"orchestrate": "b"}, "x86-64", "has another Orchestrate (source b, and here a)"),
+    ],
+)
+def test_which_nodes_fit(differences, target, objection):
+    caller = fitness.Facts("2.13", "a", "x86_64", has_compiler=True, gpus=frozenset())
+    assert fitness.objection(caller._replace(**differences), caller, target) == objection

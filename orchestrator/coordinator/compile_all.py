@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from .. import settings
 from ..cache.store import Cache
@@ -23,7 +23,8 @@ class Result(NamedTuple):
     """A line that says what failed, then the traceback if there is one."""
 
     @property
-    def status(self) -> Literal["compiled", "loaded", "failed"]:
+    def status(self) -> str:
+        """The outcome's, or "failed"."""
         return self.outcome.status if self.outcome else "failed"
 
 

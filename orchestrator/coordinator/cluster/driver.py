@@ -20,9 +20,8 @@ from ...cache import targets
 from ...cache.served import Served
 from ...cache.store import Cache, describe_entry
 from ...errors import Damaged, Error, UsageError
-from ...job import Job, Reply, Work
+from ...job import Reply, Work
 from .. import pool
-from ..jobs import task_of
 from . import shipping, slot
 from .mailbox import Letter, Mailbox, Question, Stage
 from .nodes import Nodes, among
@@ -34,10 +33,7 @@ _FAREWELL = 3.0
 """Seconds that the slots get to clean up. One on a dead node never does."""
 _ANSWERERS = 8
 _FORWARDED = ("ORCHESTRATE_RUN", "ORCHESTRATE_LOG", "ORCHESTRATE_LOCK_TIMEOUT")
-_PRIVATE = (
-    "this job's back end does not run on Ray, since its executable holds the weights, which leave a machine only "
-    "when asked for by name; compile it without --ray"
-)
+_PRIVATE = "a PopTorch executable holds weights, so it is not sent between machines; compile this job without --ray"
 
 # Retries are ours: Ray never retries the task of a frozen node, and would retry another on the nodes chosen at first.
 _attempt = ray.remote(num_cpus=1, max_retries=0)(slot.attempt)
@@ -120,10 +116,10 @@ class _Driver:
 
     def drive(self, procs: int | None) -> list[Reply]:
         for index, piece in enumerate(self._work):
-            if piece.task == task_of(Job(piece.job.factory)):
-                self._waiting[piece.job.target].append(index)
-            else:
+            if piece.job.backend == "poptorch":
                 self._finish(index, Reply(error=_PRIVATE))
+            else:
+                self._waiting[piece.job.target].append(index)
         watched = -_WATCH
         while len(self._replies) < len(self._work):
             if time.monotonic() - watched >= _WATCH:
