@@ -52,7 +52,7 @@ def pack(jobs: Iterable[Job], cache: Path) -> Shipment:
     for place in sorted(places):
         for path in _contents(place, cache):
             if path not in sizes:
-                sizes[path] = path.stat().st_size
+                sizes[path] = path.stat().st_size if path.is_file() else 0
                 total += sizes[path] * (sizes[path] <= LARGEST_FILE)
             if total > MOST_BYTES:
                 raise UsageError(
