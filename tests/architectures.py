@@ -38,7 +38,9 @@ class UNet(nn.Module):
     def forward(self, x):
         skip = self.down(x)
         low = self.middle(skip)
-        return self.out(torch.cat([skip, self.up(low), nn.functional.interpolate(low, scale_factor=2, mode="bilinear")], 1))
+        return self.out(
+            torch.cat([skip, self.up(low), nn.functional.interpolate(low, scale_factor=2, mode="bilinear")], 1)
+        )
 
 
 def whisper_encoder():
@@ -59,8 +61,15 @@ def bart():
 
 
 def transformer():
-    masks = {"tgt_mask": nn.Transformer.generate_square_subsequent_mask(3), "src_key_padding_mask": text()["attention_mask"] == 0}
-    return nn.Transformer(8, 2, 1, 1, 16, batch_first=True), {"src": torch.randn(2, 7, 8), "tgt": torch.randn(2, 3, 8), **masks}
+    masks = {
+        "tgt_mask": nn.Transformer.generate_square_subsequent_mask(3),
+        "src_key_padding_mask": text()["attention_mask"] == 0,
+    }
+    return nn.Transformer(8, 2, 1, 1, 16, batch_first=True), {
+        "src": torch.randn(2, 7, 8),
+        "tgt": torch.randn(2, 3, 8),
+        **masks,
+    }
 
 
 ARCHITECTURES = {
@@ -71,8 +80,14 @@ ARCHITECTURES = {
     "T5": t5,
     "BART": bart,
     "ViT": lambda: (hf.ViTModel(hf.ViTConfig(**IMAGE)), image()),
-    "Swin": lambda: (hf.SwinModel(hf.SwinConfig(image_size=16, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4)), image()),
-    "ConvNeXt": lambda: (hf.ConvNextModel(hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])), image()),
+    "Swin": lambda: (
+        hf.SwinModel(hf.SwinConfig(image_size=16, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4)),
+        image(),
+    ),
+    "ConvNeXt": lambda: (
+        hf.ConvNextModel(hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])),
+        image(),
+    ),
     "Whisper's encoder": whisper_encoder,
     "LSTM and GRU": lambda: (Recurrent(), {"x": torch.randn(2, 5, 4)}),
     "U-Net": lambda: (UNet(), {"x": torch.randn(2, 3, 8, 8)}),

@@ -12,6 +12,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,7 +36,12 @@ class Batch:
 def test_inputs_of_any_layout_share_one_executable():
     model = mlp()
     fast = checked(model, torch.randn(6, 4))
-    for x in (torch.randn(4, 6).t(), torch.randn(12, 9)[::2, 3:7], torch.randn(4).expand(6, 4), torch.randn(25)[1:].view(6, 4)):
+    for x in (
+        torch.randn(4, 6).t(),
+        torch.randn(12, 9)[::2, 3:7],
+        torch.randn(4).expand(6, 4),
+        torch.randn(25)[1:].view(6, 4),
+    ):
         check(fast, model, x)
     assert statuses(fast) == ["compiled"]
 
@@ -354,7 +360,7 @@ def test_what_an_executable_cannot_repeat_is_an_error_at_the_users_code(function
     model, state = Lambda(function, count=0), random.getstate()
     with pytest.raises(orchestrator.CompileError, match=message) as raised:
         orchestrator.compile(model)(torch.ones(3))
-    assert os.path.dirname(__file__) in str(raised.value)
+    assert str(Path(__file__).parent) in str(raised.value)
     assert (model.count, CALLS, COLLECTED, hasattr(model, "last"), random.getstate()) == (0, 0, [], False, state)
 
 
@@ -385,10 +391,21 @@ def test_logs_and_signal_handlers_are_not_the_models_side_effects(caplog):
     assert len(received) == caplog.text.count("hello") > 0
 
 
+def test_a_scripted_part():
+    model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(mlp()))
+    fast = checked(model, torch.randn(4))
+    model.load_state_dict({name: value + 1 for name, value in model.state_dict().items()}, assign=True)
+    check(fast, model, torch.randn(4))
+    checked(model[1], torch.randn(4))
+
+
 def test_code_that_asks_which_layer_it_has_gets_the_real_one():
     layers = nn.ModuleList([nn.Tanh(), nn.Sigmoid()])
     skipped = {layers[0]}
-    checked(Lambda(lambda self, x: [x if layer in skipped else layer(x) for layer in self.layers], layers=layers), torch.randn(3))
+    checked(
+        Lambda(lambda self, x: [x if layer in skipped else layer(x) for layer in self.layers], layers=layers),
+        torch.randn(3),
+    )
 
 
 def test_an_encoder_with_padding_equals_its_eager_fast_path():
@@ -415,7 +432,11 @@ def test_a_custom_operator_runs_its_present_body():
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: torch.eye(2).to_sparse(), lambda: torch.ones(2, 2, dtype=torch.cfloat).conj(), lambda: torch.ones(2, 2, device="meta")],
+    [
+        lambda: torch.eye(2).to_sparse(),
+        lambda: torch.ones(2, 2, dtype=torch.cfloat).conj(),
+        lambda: torch.ones(2, 2, device="meta"),
+    ],
 )
 def test_a_tensor_that_a_library_would_misread_is_refused(make):
     fast = checked(Lambda(lambda self, x: x * 2), torch.ones(2, 2))
@@ -441,7 +462,12 @@ def test_the_compiled_module_stands_in_for_the_model(inference):
     model.register_forward_hook(lambda module, args, output: output + 1)
     with orchestrator.compile(model) as fast:
         assert isinstance(fast, Model)
-        assert (list(fast.state_dict()), fast.in_features, fast.eval().training, model.training) == (["weight", "bias"], 4, False, False)
+        assert (list(fast.state_dict()), fast.in_features, fast.eval().training, model.training) == (
+            ["weight", "bias"],
+            4,
+            False,
+            False,
+        )
         assert_same(fast.doubled(x), model.doubled(x))
         assert statuses(fast) == ["compiled"]
         assert_same(fast.forward(x), model.forward(x))
@@ -462,7 +488,9 @@ def test_copies_are_compiled_modules_with_weights_of_their_own():
 
 
 def test_equal_parts_of_an_untraceable_model_share_one_executable(inference):
-    model = Lambda(lambda self, x: self.second(self.first(x) * int(x.argmax() + 1)), first=nn.Linear(4, 4), second=nn.Linear(4, 4))
+    model = Lambda(
+        lambda self, x: self.second(self.first(x) * int(x.argmax() + 1)), first=nn.Linear(4, 4), second=nn.Linear(4, 4)
+    )
     plain, x = copy.deepcopy(model), torch.randn(4)
     with pytest.raises(orchestrator.CompileError, match=r"model\.block = orchestrator\.compile\(model\.block\)"):
         orchestrator.compile(model)(x)

@@ -104,7 +104,9 @@ def test_keywords_in_another_order(inference):
 
 
 def test_modes(inference):
-    model = Lambda(lambda self, x: self.layer(x) * (2 if torch.is_grad_enabled() else 1) + torch.ones(3) / 3, layer=mlp())
+    model = Lambda(
+        lambda self, x: self.layer(x) * (2 if torch.is_grad_enabled() else 1) + torch.ones(3) / 3, layer=mlp()
+    )
     x = torch.randn(2, 4)
     fast = checked(model, x)
     with torch.inference_mode():
@@ -164,7 +166,9 @@ def test_other_builds_and_options_live_side_by_side(inference, monkeypatch):
     model, x = mlp(), torch.randn(4)
 
     def prepare_all():
-        outcomes = [orchestrator.compile(model, options=options).prepare(x) for options in ({}, {"cpp.min_chunk_size": 8})]
+        outcomes = [
+            orchestrator.compile(model, options=options).prepare(x) for options in ({}, {"cpp.min_chunk_size": 8})
+        ]
         with monkeypatch.context() as patch:
             patch.setattr(torch.version, "git_version", "0123456789")
             return [*outcomes, orchestrator.compile(model).prepare(x)]

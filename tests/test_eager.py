@@ -65,7 +65,10 @@ def test_a_step_trains_plainly_and_then_through_the_executable(training):
 
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
-    [(Lambda(lambda self, x: x * int(x[0])), {}, "needs the values"), (nn.Tanh(), {"no.such": 1}, "no Inductor option")],
+    [
+        (Lambda(lambda self, x: x * int(x[0])), {}, "needs the values"),
+        (nn.Tanh(), {"no.such": 1}, "no Inductor option"),
+    ],
     ids=["trace", "build"],
 )
 def test_a_failure_is_reported_once_and_the_server_goes_on(inference, caplog, model, options, cause):

@@ -18,7 +18,10 @@ EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 def test_the_server_switches_over_with_the_same_answers(orchestrate):
     server = start(EXAMPLES / "server.py", 0, stderr=subprocess.DEVNULL)
     try:
-        url, opener = f"http://127.0.0.1:{server.stdout.readline().strip()}", urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        url, opener = (
+            f"http://127.0.0.1:{server.stdout.readline().strip()}",
+            urllib.request.build_opener(urllib.request.ProxyHandler({})),
+        )
         answers = []
         while len(answers) < 1200 and not (answers and answers[-1]["compiled"]):
             with opener.open(url, b"[[1, 2, 3, 4], [5, 6, 7, 8]]") as response:
@@ -34,8 +37,17 @@ def test_the_server_switches_over_with_the_same_answers(orchestrate):
 def torchrun(script):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    line = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    done = subprocess.run([*line, script], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True, timeout=200)
+    line = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    done = subprocess.run(
+        [*line, script], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True, timeout=200
+    )
     assert done.returncode == 0, done.stderr
     return [[float(word.strip(",:")) for word in row.split()[1::2]] for row in sorted(done.stdout.splitlines())]
 
@@ -54,6 +66,14 @@ def test_replicas_share_one_compile_follow_eager_and_need_not_hit_together(orche
 
 
 def test_the_timing_assertion_passes(orchestrate, tmp_path):
-    line = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/base", EXAMPLES / "test_timing.py"]
+    line = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path}/base",
+        EXAMPLES / "test_timing.py",
+    ]
     done = subprocess.run(line, capture_output=True, text=True)
     assert "1 passed" in done.stdout, done.stdout

@@ -1,5 +1,7 @@
 """`dynamic`: one executable for every size that the model treats alike."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from support import Lambda, check, checked, mlp, statuses
@@ -115,6 +117,5 @@ def test_ever_new_shapes_bring_advice_and_bounded_memory(caplog, monkeypatch):
     monkeypatch.setattr(engine, "MAX_EXECUTABLES", 3)
     fast = sweep(Lambda(lambda self, x: x.t()), range(1, 10), dynamic=None)
     assert caplog.text.count("dynamic={'args[0]': {0: 'batch'}}") == 1
-    with open("/proc/self/maps") as maps:
-        mapped = maps.read()
+    mapped = Path("/proc/self/maps").read_text()
     assert sum(f"/{outcome.path.split('/')[-1]}" in mapped for outcome in fast.outcomes) == 3

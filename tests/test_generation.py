@@ -9,7 +9,13 @@ import orchestrator
 from orchestrator.runtime import engine
 
 pytestmark = pytest.mark.usefixtures("inference")
-SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50, "initializer_range": 0.5}
+SMALL = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "vocab_size": 50,
+    "initializer_range": 0.5,
+}
 SMALL |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 
 

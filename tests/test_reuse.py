@@ -51,7 +51,9 @@ def filled():
 def test_a_hit_imports_no_compiler_whatever_has_moved(filled, tmp_path):
     (tmp_path / "renamed.py").write_text(f"# A comment.\n\n{PROGRAM}")
     environment = {"HOME": str(tmp_path), "PYTHONHASHSEED": "7", "OMP_NUM_THREADS": "5", "RANK": "3", "PATH": ""}
-    assert run(tmp_path / "renamed.py", cwd=tmp_path, ORCHESTRATE_CACHE_DIR=f"{filled}/cache", **environment) == "loaded"
+    assert (
+        run(tmp_path / "renamed.py", cwd=tmp_path, ORCHESTRATE_CACHE_DIR=f"{filled}/cache", **environment) == "loaded"
+    )
 
 
 def test_a_read_only_copy_serves_a_user_with_no_account(filled):
@@ -67,7 +69,9 @@ def test_a_read_only_copy_serves_a_user_with_no_account(filled):
 
 
 def test_the_cache_holds_no_path_and_no_string_argument(filled):
-    stored = [path for part in ("entries", "buckets") for path in (filled / "cache/v1" / part).rglob("*") if path.is_file()]
+    stored = [
+        path for part in ("entries", "buckets") for path in (filled / "cache/v1" / part).rglob("*") if path.is_file()
+    ]
     assert stored
     assert not [path for path in stored for text in (b"a secret", bytes(filled)) if text in path.read_bytes()]
 
@@ -125,7 +129,7 @@ def test_a_loader_takes_the_best_target_that_it_can_run(inference, monkeypatch):
     running(2)
     assert checked(model, x).outcomes[0].key == outcomes["v2"].key
     running(1)
-    with pytest.raises(orchestrator.CacheMiss, match="target: cached x86-64-v., but this machine runs x86-64$"):
+    with pytest.raises(orchestrator.CacheMiss, match=r"target: cached x86-64-v., but this machine runs x86-64$"):
         orchestrator.compile(model, on_miss="error")(x)
 
 

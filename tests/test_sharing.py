@@ -111,7 +111,8 @@ def test_a_stopped_holder_is_named_and_passed_and_harms_nothing_when_resumed(orc
     release(waiter)
     output, errors = waiter.communicate()
     holder.send_signal(signal.SIGCONT)
-    assert (output, finish(holder)) == ("compiled\n", "compiled")
+    assert output == "compiled\n"
+    assert finish(holder) in ("compiled", "loaded")  # It may have been stopped before it looked for the graph key.
     assert re.search(f"process {holder.pid}.*ORCHESTRATE_LOCK_TIMEOUT", errors)
     with torch.no_grad():
         assert statuses(checked(mlp(), torch.randn(2, 4))) == ["loaded"]

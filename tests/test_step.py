@@ -72,7 +72,10 @@ def test_50_steps_follow_eager_and_a_scheduler_compiles_nothing(make, make_optim
 
 
 def test_accumulation_averages_and_one_executable_serves_any_count():
-    steps = [follows_eager(batch_norm_net, grouped(optim.AdamW), 5, accumulate=3), follows_eager(batch_norm_net, grouped(optim.SGD, momentum=0.9), 5, accumulate=2)]
+    steps = [
+        follows_eager(batch_norm_net, grouped(optim.AdamW), 5, accumulate=3),
+        follows_eager(batch_norm_net, grouped(optim.SGD, momentum=0.9), 5, accumulate=2),
+    ]
     assert [statuses(step) for step in steps] == [["compiled"]] * 2
     model = batch_norm_net()
     other = orchestrator.compile_step(model, grouped(optim.AdamW)(model), accumulate=5, iterations=2)
@@ -140,7 +143,14 @@ def test_a_bad_token_or_label_and_prepare_leave_everything_as_it_was():
     assert statuses(step) == ["compiled"]
 
 
-@pytest.mark.parametrize("pack", [lambda y, loss: (y, loss), lambda y, loss: {"loss": loss, "y": y}, lambda y, loss: types.SimpleNamespace(y=y, loss=loss)])
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda y, loss: (y, loss),
+        lambda y, loss: {"loss": loss, "y": y},
+        lambda y, loss: types.SimpleNamespace(y=y, loss=loss),
+    ],
+)
 def test_the_loss_is_found_and_unused_parameters_stay(pack):
     model = Lambda(lambda self, x: pack(self.side(x), self.layer(x).sum()), layer=nn.Linear(2, 2), side=nn.Linear(2, 2))
     twin, x = copy.deepcopy(model), torch.ones(2)

@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import weakref
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -223,8 +224,7 @@ def test_loading_weights_into_a_wrapped_model_compiles_nothing(tmp_path):
 
 def resident_megabytes():
     gc.collect()
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 def test_200_cycles_of_wrap_call_load_and_close_leak_nothing():

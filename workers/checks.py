@@ -35,11 +35,16 @@ def verify(work: Work, context: Context) -> dict[str, Any]:
             raise orchestrator.UsageError(f"--modules names {name!r}, which is no layer of the model")
     found = _look_up(example, job)
     if not found["ok"]:
-        return {"ok": False, "checks": [{"at": "example", "difference": None, "problem": f"not cached: {found['reason']}"}]}
+        return {
+            "ok": False,
+            "checks": [{"at": "example", "difference": None, "problem": f"not cached: {found['reason']}"}],
+        }
     checks = [{"at": "example", **_compare(example, job, tolerance)}]
     entry = Cache().entry(found["key"])
     for name, args, kwargs in at_ends(example, job, entry.details["conditions"] if entry else []):
-        checks.append({"at": name, **_compare(dataclasses.replace(example, args=tuple(args), kwargs=kwargs), job, tolerance)})
+        checks.append(
+            {"at": name, **_compare(dataclasses.replace(example, args=tuple(args), kwargs=kwargs), job, tolerance)}
+        )
     if names := work.arguments["modules"]:
         checks.append({"at": "layers", **_compare_layers(example, job, names, tolerance)})
     return {"ok": not any(check["problem"] for check in checks), "checks": checks}
@@ -62,7 +67,7 @@ def _compare(example: Example, job: Job, tolerance: float | None) -> dict[str, A
         torch.manual_seed(0)
         with torch.set_grad_enabled(job.mode != "inference"):
             if not is_plain:
-                run = compiled(twin, job, "error")
+                run: Any = compiled(twin, job, "error")
             elif job.mode == "step":
                 run = compiled(twin, job, "error").plain
             else:
@@ -71,11 +76,13 @@ def _compare(example: Example, job: Job, tolerance: float | None) -> dict[str, A
                 values = _named("output", run(*twin.args, **twin.kwargs))
             except orchestrator.CacheMiss as miss:
                 return {"difference": None, "problem": f"not cached: {miss.reason}"}
-            if differentiable := [tensor for tensor in values.values() if job.mode == "training" and tensor.requires_grad]:
+            if differentiable := [
+                tensor for tensor in values.values() if job.mode == "training" and tensor.requires_grad
+            ]:
                 torch.autograd.backward(differentiable, [*map(torch.randn_like, differentiable)])
                 values |= _named("gradient", {name: weight.grad for name, weight in twin.model.named_parameters()})
         sides.append(values | _named("weight", twin.model.state_dict()) | _named("argument", [twin.args, twin.kwargs]))
-    return _first_difference(*sides, tolerance)
+    return _first_difference(sides, tolerance)
 
 
 class _Tapped(nn.Module):
@@ -106,11 +113,15 @@ def _compare_layers(example: Example, job: Job, names: list[str], tolerance: flo
     for is_plain in (True, False):
         twin = copy.deepcopy(example)
         tapped = _Tapped(twin.model, names)
-        run = tapped if is_plain else orchestrator.compile(tapped, on_miss="compile", target=job.target, options=job.options)
+        run = (
+            tapped
+            if is_plain
+            else orchestrator.compile(tapped, on_miss="compile", target=job.target, options=job.options)
+        )
         torch.manual_seed(0)
         with torch.no_grad():
             sides.append({f"layer {name}": tensor for name, tensor in run(*twin.args, **twin.kwargs).items()})
-    return _first_difference(*sides, tolerance)
+    return _first_difference(sides, tolerance)
 
 
 def _named(name: str, value: Any) -> dict[str, Tensor]:
@@ -118,12 +129,18 @@ def _named(name: str, value: Any) -> dict[str, Tensor]:
     return {path: leaves.tensors[part] for path, part in tree.walk(leaves.outline(value), name) if type(part) is int}
 
 
-def _first_difference(expected: dict[str, Tensor], found: dict[str, Tensor], tolerance: float | None) -> dict[str, Any]:
+def _first_difference(sides: list[dict[str, Tensor]], tolerance: float | None) -> dict[str, Any]:
+    expected, found = sides
     largest = 0.0
     for name in expected | found:
-        forms = [f"{side[name].dtype} {[*side[name].shape]}" if name in side else "nothing" for side in (expected, found)]
+        forms = [
+            f"{side[name].dtype} {[*side[name].shape]}" if name in side else "nothing" for side in (expected, found)
+        ]
         if forms[0] != forms[1]:
-            return {"difference": None, "problem": f"MISMATCH in {name}: eager gives {forms[0]}, the executable {forms[1]}"}
+            return {
+                "difference": None,
+                "problem": f"MISMATCH in {name}: eager gives {forms[0]}, the executable {forms[1]}",
+            }
         difference = _difference(expected[name].detach(), found[name].detach())
         largest = max(largest, difference)
         allowed = _TOLERANCES.get(found[name].dtype, _DEFAULT_TOLERANCE) if tolerance is None else tolerance
@@ -133,7 +150,7 @@ def _first_difference(expected: dict[str, Tensor], found: dict[str, Tensor], tol
 
 
 def _difference(expected: Tensor, found: Tensor) -> float:
-    """As a share of the largest value, or absolute where all are small. A NaN or infinity on one side alone counts 1."""
+    """As a share of the largest value, or absolute where all are small. A NaN or infinity on one side counts 1."""
     differs = (expected != found) & ~(expected.isnan() & found.isnan())
     if not differs.any():
         return 0.0

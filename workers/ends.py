@@ -48,7 +48,10 @@ def _axes(example: Example, job: Job) -> tuple[Call, list[Shape], list[int]]:
     shapes, count = call.free_shapes(job.dynamic), job.accumulate * job.iterations
     if count > 1:
         call.inputs = [tensor[: len(tensor) // count] if tensor.dim() else tensor for tensor in call.inputs]
-        shapes = [[size // count if not axis and type(size) is int else size for axis, size in enumerate(shape)] for shape in shapes]
+        shapes = [
+            [size // count if not axis and type(size) is int else size for axis, size in enumerate(shape)]
+            for shape in shapes
+        ]
     return call, shapes, sizes_in(shapes, call.inputs) or []
 
 

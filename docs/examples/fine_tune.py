@@ -26,4 +26,5 @@ for _ in range(20):
     optimizer.step()
 
 print(f"rank {dist.get_rank()}: loss {loss.item():.4f}, weights {model[3].weight.norm().item():.4f}\n", end="")
+dist.barrier()
 dist.destroy_process_group()

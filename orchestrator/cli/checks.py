@@ -24,7 +24,7 @@ def run_checks(
     as_json: bool,
 ) -> int:
     """`task` returns a dict with `ok`, and `describe` puts one into lines. Returns the exit status."""
-    if foreign := [job.name for job in jobs if getattr(job, "backend", "") == "poptorch"]:
+    if foreign := [job.name for job in jobs if job.backend == "poptorch"]:
         raise UsageError(f"job {foreign[0]!r} is for PopTorch, which this command cannot run")
     work = expand(jobs, task, arguments)
     with showing(work) as observer:

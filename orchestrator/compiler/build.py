@@ -84,10 +84,11 @@ def _modes_of(graph: Graph) -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     for context in (torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast()):
         stack.enter_context(context)
-    for get, put, wanted in (
+    switches: Any = (
         (torch.get_default_dtype, torch.set_default_dtype, getattr(torch, graph.default_dtype)),
         (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, graph.deterministic),
-    ):
+    )
+    for get, put, wanted in switches:
         if get() != wanted:
             stack.callback(put, get())
             put(wanted)

@@ -1,7 +1,7 @@
 """Checks that turn a bad index into an error that can be caught.
 
 In Inductor's kernels an index out of range throws inside an OpenMP region, which aborts the process, and on CUDA it
-poisons the context. So the graph clamps each index and returns the number of a check that failed, and the caller raises.
+poisons the context. So the graph clamps each index and returns the number of a failed check, and the caller raises.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _ALONG_AN_AXIS |= {"index_select", "index_add", "index_copy", "index_reduce", "i
 # The positions of the scores, the labels and the label to ignore.
 _LOSSES = {"nll_loss_forward": (0, 1, 4), "nll_loss2d_forward": (0, 1, 4)}
 _LOSSES |= {"nll_loss_backward": (1, 2, 5), "nll_loss2d_backward": (1, 2, 5)}
-_DIVISIONS = ("floor_divide", "remainder", "fmod", "div")
+_DIVISIONS = ("floor_divide", "remainder", "fmod")
 
 
 class Faults:
@@ -59,10 +59,9 @@ class Faults:
             args[labels] = self.index("the loss", args[labels], classes, allowed=args[ignored])
         elif name in ("index", "index_put", "_index_put_impl"):
             args[1] = self._advanced_indices(args[0], args[1])
-        elif name in _DIVISIONS and (name != "div" or kwargs.get("rounding_mode")):
-            if isinstance(args[1], Tensor) and not torch.result_type(*args[:2]).is_floating_point:
-                zero = self._emit(aten.eq.Scalar, args[1], 0)
-                args[1] = self._replace(args[1], zero, 1, f"ZeroDivisionError in {name}")
+        elif (name in _DIVISIONS or kwargs.get("rounding_mode")) and _divides_integers(*args[:2]):
+            zero = self._emit(aten.eq.Scalar, args[1], 0)
+            args[1] = self._replace(args[1], zero, 1, f"ZeroDivisionError in {name}")
 
     def index(self, user: str, indices: Tensor, size: Any, wraps: bool = False, allowed: int | None = None) -> Tensor:
         emit = self._emit
@@ -97,3 +96,7 @@ class Faults:
         if self.code is not None:  # The first failure stands, as in the plain model.
             code = self._emit(aten.where.self, self._emit(aten.eq.Scalar, self.code, 0), code, self.code)
         self.code = code
+
+
+def _divides_integers(dividend: Any, divisor: Any) -> bool:
+    return isinstance(divisor, Tensor) and not torch.result_type(dividend, divisor).is_floating_point

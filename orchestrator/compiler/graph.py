@@ -1,6 +1,6 @@
 """A graph: the ATen calls of one forward, as plain data.
 
-It holds no weights, paths or line numbers, so its digest can name an executable, and it can be sent to a worker as JSON.
+It holds no weights, paths or line numbers, so its digest can name an executable, and a worker can be sent it as JSON.
 In an operation's arguments, `{"tensor": name}` is a tensor and `{"size": expression}` a free size.
 """
 
@@ -111,7 +111,7 @@ def interpret(
         return [*map(decode, value)] if isinstance(value, list) else value
 
     for operation in graph.operations:
-        operator = functools.reduce(getattr, operation.operator.split("."), torch.ops)
+        operator: Any = functools.reduce(getattr, operation.operator.split("."), torch.ops)
         with around(operation):
             result = operator(*decode(operation.args), **{key: decode(item) for key, item in operation.kwargs.items()})
         values.update((name, item) for name, item in zip(operation.results, flatten(result), strict=True) if name)

@@ -16,9 +16,9 @@ from torch._inductor.codegen import cpp
 from ..cache import targets
 from ..cache.store import Cache
 from ..errors import CompileError, UsageError
+from ..patches import patched
 from ..timing.log import logger
 from . import lean, toolchain
-from ..patches import patched
 
 Function = Callable[..., Sequence[Tensor]]
 

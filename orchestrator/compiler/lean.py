@@ -16,8 +16,8 @@ RELEASES = ("2.11", "2.13", "2.14")
 
 _DECLARATION = re.compile(r'^(?:CACHE_TORCH_\w+\(\w+\);|extern "C" +void +\w+\([^)]*\);)', re.MULTILINE)
 _RUN = re.compile(r"^void AOTInductorModel::run_impl\(.*^} // AOTInductorModel::run_impl", re.MULTILINE | re.DOTALL)
-# Our guards replace torch's checks of the inputs, and only a GPU has a table of kernels. The check of what a convolution
-# returns stays, since its kernel is chosen when it runs.
+# Our guards replace torch's checks of the inputs, and only a GPU has a table of kernels. The check of what a
+# convolution returns stays, since its kernel is chosen when it runs.
 _CHECKING = "if (_check_aoti_runtime_check_inputs_env())"
 _NEEDLESS = re.compile(rf"^.*(?:__check_inputs_outputs|auto& kernels|{re.escape(_CHECKING)}(?!.*convolution)).*$", re.M)
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
@@ -47,7 +47,7 @@ def build(cache: Cache, cpu: str, wrapper: str, kernels: str, output_count: int,
     commands, objects = [], []
     for unit, text in sources.items():
         source = work / f"{unit}.cpp"
-        source.write_text(text)
+        source.write_text(f'#line 1 "{source.name}"\n{text}')  # Error messages hold the file's name.
         objects.append(source.with_suffix(".o"))
         commands.append(
             [*toolchain.command(unit, cpu), "-include", headers / f"{unit}.h", "-c", source, "-o", objects[-1]]

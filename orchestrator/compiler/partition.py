@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 from torch._functorch.aot_autograd import aot_export_module
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor.decomposition import select_decomp_table
 from torch._inductor import config
+from torch._inductor.decomposition import select_decomp_table
 from torch.utils.checkpoint import CheckpointPolicy
 
 from . import graph as graphs
@@ -40,7 +40,7 @@ def marked(operation: Operation) -> contextlib.AbstractContextManager[Any]:
 def split(graph: Graph, joint: Function, inputs: list[Tensor], tangents: list[Tensor], symbols: Symbols) -> Halves:
     count = len(graph.outputs) + len(graph.extras["gradients"])
     with config.patch(fallback_random=True), fx.traceback.preserve_node_meta():
-        module = as_module(joint, inputs + tangents, count)
+        module: Any = as_module(joint, inputs + tangents, count)
         module, signature = aot_export_module(
             module, inputs + tangents, trace_joint=False, decompositions=select_decomp_table()
         )
@@ -52,12 +52,9 @@ def split(graph: Graph, joint: Function, inputs: list[Tensor], tangents: list[Te
     forward, backward = min_cut_rematerialization_partition(module, None, compiler="inductor", num_fwd_outputs=kept)
 
     # Only tensors can cross between libraries. The free sizes cross as the shape of an empty one.
-    saved = {
-        node.name: node for node in forward.graph.output_node().args[0][kept:] if isinstance(node.meta["val"], Tensor)
-    }
-    positions = [
-        kept + index for index, node in enumerate(forward.graph.output_node().args[0][kept:]) if node.name in saved
-    ]
+    returned: Any = forward.graph.output_node().args[0]
+    positions = [at for at in range(kept, len(returned)) if isinstance(returned[at].meta["val"], Tensor)]
+    saved = {returned[at].name: returned[at] for at in positions}
     input_indices = {node: index for index, node in enumerate(forward.graph.find_nodes(op="placeholder"))}
     roots = [input_indices.get(memory_root(node)) for node in saved.values()]
     carrier = Input("sizes", [0, *symbols.values], None, "uint8", symbols.device.type)

@@ -24,7 +24,6 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from . import graph
 
-
 # Python functions of torch, and public ones whose C++ does so, that ask about sizes only to choose a layout.
 _LAYOUT_FUNCTIONS = {
     "_compute_stride",
@@ -96,7 +95,7 @@ class Symbols:
 
     @contextlib.contextmanager
     def oblivious(self) -> Iterator[None]:
-        with shape_config.patch(backed_size_oblivious=True):
+        with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             yield
 
     @contextlib.contextmanager

@@ -60,17 +60,17 @@ def torch_folder() -> Path:
 
 def command(unit: str, cpu: str) -> list[str]:
     """The start of the command that compiles one of `UNITS`, or its header."""
-    include = f"-I{torch_folder() / 'include'}"
-    return [compiler(), *_COMMON, *UNITS[unit], f"-march={cpu}", *_VECTOR_MACROS.get(cpu, ()), include]
+    include = [f"-I{torch_folder() / 'include'}", f"-fmacro-prefix-map={torch_folder()}=torch"]
+    return [compiler(), *_COMMON, *UNITS[unit], f"-march={cpu}", *_VECTOR_MACROS.get(cpu, ()), *include]
 
 
-def start(arguments: Sequence[str | Path]) -> "subprocess.Popen[str]":
+def start(arguments: Sequence[object]) -> "subprocess.Popen[str]":
     pipe = subprocess.PIPE
-    line = ["/bin/sh", "-c", _LIFELINE, "sh", *arguments]
+    line = ["/bin/sh", "-c", _LIFELINE, "sh", *map(str, arguments)]
     return subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, process_group=0, text=True)
 
 
-def run(*commands: Sequence[str | Path], doing: str = "the C++ compiler") -> None:
+def run(*commands: Sequence[object], doing: str = "the C++ compiler") -> None:
     """Run commands side by side."""
     with contextlib.ExitStack() as stack:
         for process in [stack.enter_context(start(arguments)) for arguments in commands]:

@@ -40,7 +40,7 @@ class Mark(NamedTuple):
 
 class Tracer(TorchDispatchMode):
     def __init__(self, hints: Sequence[int], device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.symbols = Symbols(hints, device)
         self.faults = Faults(self.emit)
         self.captured: list[Tensor] = []
@@ -73,7 +73,7 @@ class Tracer(TorchDispatchMode):
         modes = self.symbols.oblivious(), self.symbols.inside(None), enable_python_dispatcher(), self.symbols.fake_mode
         quiet = patched(fake_tensor.log, "exception", lambda *args, **kwargs: None)  # It logs errors that it raises.
         for context in (*modes, quiet, checkpoints.inlined(self), self):
-            stack.enter_context(context)  # type: ignore[arg-type]
+            stack.enter_context(context)
         # The caller's hooks on saved tensors are for the executable's, not for fake ones.
         set_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing
         stack.callback(set_tracing, set_tracing(True))

@@ -23,4 +23,6 @@ def collect(command: Sequence[str], folder: Path, cache_dir: settings.PathLike |
         raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from None
     paths = sorted((path for path in folder.iterdir() if path.suffix), key=lambda path: path.stat().st_mtime_ns)
     task = "orchestrator.workers.draft:build"
-    return status, [Work(task, Job(factory="", name=path.name.rsplit(".", 2)[0]), 0, {"path": str(path)}) for path in paths]
+    return status, [
+        Work(task, Job(factory="", name=path.name.rsplit(".", 2)[0]), 0, {"path": str(path)}) for path in paths
+    ]

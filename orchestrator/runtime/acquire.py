@@ -1,4 +1,4 @@
-"""Acquiring an executable: look up, lock, look again, compile, publish, load. The library and every worker call this."""
+"""Acquiring an executable: look up, lock, look again, compile, publish, load. The library and the workers call this."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -108,7 +108,7 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match 
         compiler.warm_up(cache, request.target)
         match = _by_graph_key(lookup, timer, build)
     with contextlib.suppress(OSError):
-        upkeep.enforce_cap(cache, keep=timer.key)
+        upkeep.enforce_cap(cache, keep=timer.key or "")
     return match
 
 

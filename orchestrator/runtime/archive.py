@@ -130,9 +130,8 @@ def encode_outline(outline: tree.Outline) -> Any:
         ]
     if tag in (tree.SIZE, tree.AGAIN):
         return outline
-    raise UsageError(
-        f"the model returns a {(type(kind.value) if tag == tree.OPAQUE else kind).__name__}, which an export cannot hold"
-    )
+    kind = type(kind.value) if tag == tree.OPAQUE else kind
+    raise UsageError(f"the model returns a {kind.__name__}, which an export cannot hold")
 
 
 def decode_outline(encoded: Any) -> tree.Outline:

@@ -72,9 +72,9 @@ class Binding:
         inputs = [*map(tensors.__getitem__, self._order)]
         if self._addresses is not None:
             addresses = {*map(_address, inputs)}
-            if len(addresses) < len(inputs) or not addresses.isdisjoint(self._addresses):
-                if obstacle := _obstacle(executable, inputs + self.captured):
-                    raise UsageError(obstacle)
+            may_overlap = len(addresses) < len(inputs) or not addresses.isdisjoint(self._addresses)
+            if may_overlap and (obstacle := _obstacle(executable, inputs + self.captured)):
+                raise UsageError(obstacle)
         laid_out = inputs if self._exact else map(Tensor.contiguous, inputs)
         return executable([*laid_out, *self.captured, *state, *executable.constants])
 

@@ -84,7 +84,8 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, Observation, list[str]]]:
             request.lock,
             request.contents(shapes),
         )
-        yield draft, *(observed or (traced.observation, traced.path))
+        observation, path = observed or (traced.observation, traced.path)
+        yield draft, observation, path
 
 
 def build(draft: Draft, cache: Cache, timer: Timer, use: Callable[[Entry], Any] = lambda entry: None) -> Entry:
@@ -103,7 +104,9 @@ def build(draft: Draft, cache: Cache, timer: Timer, use: Callable[[Entry], Any] 
 
 
 def point(draft: Draft, cache: Cache, entry: Entry, remote: Any) -> None:
-    """Let replay find the entry from now on."""
+    """Let replay find the entry from now on, if it could be published."""
+    if entry.folder.parent != cache.entries:
+        return
     try:
         pointer = cache.point(draft.bucket, entry, draft.covering(entry.details))
     except OSError as error:

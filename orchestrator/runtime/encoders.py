@@ -33,7 +33,7 @@ def _with_padding_cleared(
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
 ) -> Tensor:
-    """In inference, eager drops padding that ends every row, and puts zeros there before the last norm. A trace does not."""
+    """In inference, eager drops padding that ends every row, and puts zeros there before the last norm."""
     output = forward(encoder, src, mask, src_key_padding_mask, is_causal)
     first = encoder.layers[0]
     if (

@@ -50,7 +50,8 @@ class Executable:
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         """From the graph's inputs to the tensors that the model returns."""
         if "backward" in self._libraries:
-            outputs = [*_Differentiable.apply(self, tensors, *(tensors[at] for at, _ in self.details["gradients"]))]
+            trainable = [tensors[at] for at, _ in self.details["gradients"]]
+            outputs = [*_Differentiable.apply(self, tensors, *trainable)]  # type: ignore[no-untyped-call]
         else:
             outputs = self.forward(tensors)
         if self._returns is None:

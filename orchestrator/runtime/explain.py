@@ -8,6 +8,7 @@ from .lookup import Lookup, shape_difference
 from .replay import Recording
 from .request import Request, differences
 
+_NEARNESS = ("shapes", "code", "target", "evicted", "damaged")
 _RECIPES_COMPARED = 64
 _DIFFERENCES_SHOWN = 3
 
@@ -15,7 +16,8 @@ _DIFFERENCES_SHOWN = 3
 def explain(lookup: Lookup) -> tuple[str, str]:
     """A word for the cause, which statistics count, and the reason."""
     if lookup.refusals:
-        return max(lookup.refusals)[1:]
+        nearest = max(lookup.refusals, key=lambda refusal: (_NEARNESS.index(refusal.cause), refusal.progress))
+        return nearest.cause, f"entry {nearest.key[:6]}: {nearest.reason}"
     request = lookup.request
     for key, recording in _samples(request, [request.recipe]):
         return "shapes", f"entry {key[:6]}: {shape_difference(recording, request)}"

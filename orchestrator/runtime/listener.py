@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from . import private, tree
-from .call import dtype_name, fingerprint, require_plain
+from .call import fingerprint, require_plain
 from .request import Request, autocast_dtypes
 
 SIZE_SLOT = "\0"
@@ -115,9 +115,8 @@ class Listener(torch.overrides.TorchFunctionMode):
             if args and isinstance(args[0], Tensor) and id(args[0]) not in self._names:
                 self.consulted[id(args[0])] = args[0]
             return self._read(function.short_name, func, args, kwargs)
-        if function.short_name == "requires_grad" and func.__name__ == "__get__":
-            if (source := self._source_of(args[0])) is not None:
-                return source.requires_grad
+        if function.short_name == "requires_grad" and (source := self._source_of(args[0])) is not None:
+            return source.requires_grad
         if not function.is_torchs:
             self.doubt = f"it calls {function.name}, whose body replay cannot see"
         try:
@@ -262,7 +261,7 @@ def replace(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
         return change(value)
     if isinstance(value, (tuple, list)):
         items = [replace(item, kinds, change) for item in value]
-        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)  # type: ignore[attr-defined]
+        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
     if type(value) is slice:
         return slice(*replace([value.start, value.stop, value.step], kinds, change))
     return {key: replace(item, kinds, change) for key, item in value.items()} if type(value) is dict else value
@@ -281,7 +280,12 @@ def _modes(name: str) -> str:
         text += f" default {device}"
     if "attention" in name:
         cuda = torch.backends.cuda  # These switches govern the CPU too.
-        kernels = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled, cuda.cudnn_sdp_enabled
+        kernels: Any = (
+            cuda.flash_sdp_enabled,
+            cuda.mem_efficient_sdp_enabled,
+            cuda.math_sdp_enabled,
+            cuda.cudnn_sdp_enabled,
+        )
         text += f" kernels {''.join(str(int(enabled())) for enabled in kernels)}"
     return text
 

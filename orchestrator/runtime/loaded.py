@@ -58,11 +58,10 @@ class LoadedModel:
             else torch.device("cpu")
         )
         host = host_of(device)
+        best = targets.resolve("native", host)
         for program in listing["programs"]:
             if targets.rank(program["target"], host) is None:
-                raise CacheError(
-                    f"the export is for target {program['target']}, but this machine runs {targets.resolve('native', host)}"
-                )
+                raise CacheError(f"the export is for target {program['target']}, but this machine runs {best}")
         if weights is None and not listing["has_weights"]:
             raise UsageError("the export was written with weights=False; give them as load(..., weights=...)")
         with torch.inference_mode(False):
@@ -142,7 +141,7 @@ class LoadedModel:
             is_laid_out = [*tensor.stride()] == strides if strides else tensor.is_contiguous()
             if (dtype_name(tensor.dtype), [*tensor.shape]) != (dtype, shape) or not is_laid_out:
                 raise UsageError(f"weight `{name}` has been given another dtype, shape or layout")
-        reasons = []
+        reasons: list[list[str]] = []
         for program in sorted(self._listing["programs"], key=lambda program: program["autocast"] != autocast_dtypes()):
             call = Call(self._listing["parameters"], args, kwargs, exact=program["strides"] is not None)
             found = differences(program["signature"], call.signature(plain_description))
@@ -161,9 +160,8 @@ class LoadedModel:
                 else:
                     return binding
             reasons.append(found)
-        raise CacheMiss(
-            f"no executable in the export fits this call; the nearest differs in {'; '.join(min(reasons, key=len))}"
-        )
+        nearest = min(reasons, key=len)
+        raise CacheMiss(f"no executable in the export fits this call; the nearest differs in {'; '.join(nearest)}")
 
 
 def _read_listing(members: zipfile.ZipFile) -> dict[str, Any]:
@@ -198,7 +196,7 @@ def _read_listing(members: zipfile.ZipFile) -> dict[str, Any]:
 def _open_entries(members: zipfile.ZipFile, device: torch.device, host: targets.Host) -> dict[str, Executable]:
     """A library must be a file to be opened, but need not stay one."""
     with tempfile.TemporaryDirectory(prefix="orchestrate-") as folder:
-        members.extractall(folder, filter(_ENTRY_MEMBER.fullmatch, members.namelist()))
+        members.extractall(folder, [name for name in members.namelist() if _ENTRY_MEMBER.fullmatch(name)])
         return {path.name: Executable(read_entry(path), device, host) for path in Path(folder).glob("entries/*")}
 
 

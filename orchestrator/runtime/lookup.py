@@ -26,11 +26,13 @@ class Match(NamedTuple):
 
 
 class Refusal(NamedTuple):
-    """Why a candidate will not do. The greatest is the nearest."""
+    """Why a candidate will not do."""
 
-    nearness: tuple[int, int]
     cause: str
     reason: str
+    progress: int = 0
+    """How many steps replay matched."""
+    key: str = ""
 
 
 class Lookup:
@@ -64,7 +66,7 @@ class Lookup:
                 try:
                     recording = Recording(*pointer.read())
                 except Damaged as error:
-                    self._refuse(3, "damaged", pointer.key, str(error))
+                    self.refusals.append(Refusal("damaged", str(error), key=pointer.key))
                     continue
                 if match := self._try(bucket, pointer.target, pointer.key, recording):
                     self._timer.key = match.source.key
@@ -82,7 +84,7 @@ class Lookup:
         try:
             found = self._loaded.get(key) or cache.entry(key)
         except Damaged as error:
-            self._refuse(3, "damaged", key, str(error))
+            self.refusals.append(Refusal("damaged", str(error), key=key))
             found = None
         return found or (self.remote.pull_entry(key) if self.remote else None)
 
@@ -109,40 +111,38 @@ class Lookup:
                     yield bucket, pointer, stamp
 
     def _try(self, bucket: str, target: str, key: str, recording: Recording) -> Match | None:
+        found = self._examine(bucket, target, key, recording)
+        if isinstance(found, Refusal):
+            self.refusals.append(found._replace(key=key))
+            return None
+        return found
+
+    def _examine(self, bucket: str, target: str, key: str, recording: Recording) -> Match | Refusal:
         request = self.request
         if request.config.target != "native" and target != request.target:
-            return self._refuse(2, "target", key, f"target: cached {target}, asked for {request.target}")
+            return Refusal("target", f"target: cached {target}, asked for {request.target}")
         if request.config.target == "native" and targets.rank(target, request.host) is None:
-            return self._refuse(2, "target", key, f"target: cached {target}, but this machine runs {request.target}")
+            return Refusal("target", f"target: cached {target}, but this machine runs {request.target}")
         free = sizes_in(recording.shapes, request.call.inputs)
         if free is None or not _frees_enough(recording, request):
-            return self._refuse(0, "shapes", key, shape_difference(recording, request))
+            return Refusal("shapes", shape_difference(recording, request))
         if broken := sizes.first_broken(recording.conditions, free):
-            return self._refuse(
-                0, "shapes", key, f"it needs {broken}, where {_symbol_values(recording, request, free)}"
-            )
+            return Refusal("shapes", f"it needs {broken}, where {_symbol_values(recording, request, free)}")
         if recording.passes:
             try:
                 observation, conditions = replay(request, recording, free)
             except Mismatch as mismatch:
-                return self._refuse(1, "code", key, str(mismatch), mismatch.progress)
+                return Refusal("code", str(mismatch), mismatch.progress)
         else:
             traced = self.trace(recording.shapes, recording.hints)
             if traced.key(request, target) != key:
-                return self._refuse(
-                    1, "code", key, f"the graph differs, and replay cannot say where: {recording.doubt}"
-                )
+                return Refusal("code", f"the graph differs, and replay cannot say where: {recording.doubt}")
             if broken := sizes.first_broken(traced.path, free):
-                return self._refuse(
-                    0, "shapes", key, f"it needs {broken}, where {_symbol_values(recording, request, free)}"
-                )
+                return Refusal("shapes", f"it needs {broken}, where {_symbol_values(recording, request, free)}")
             observation, conditions = traced.observation, traced.path
         if not (source := self.source(key)):
-            return self._refuse(2, "evicted", key, "its files are no longer in the cache")
+            return Refusal("evicted", "its files are no longer in the cache")
         return Match(source, bucket, recording, observation, recording.conditions + conditions)
-
-    def _refuse(self, rank: int, cause: str, key: str, reason: str, progress: int = 0) -> Any:
-        self.refusals.append(Refusal((rank, progress), cause, f"entry {key[:6]}: {reason}"))
 
 
 def shape_difference(recording: Recording, request: Request) -> str:
@@ -155,7 +155,7 @@ def shape_difference(recording: Recording, request: Request) -> str:
 
 
 def _frees_enough(recording: Recording, request: Request) -> bool:
-    """With `dynamic`, an entry for these very shapes is not what was asked for, unless nothing better could be built."""
+    """With `dynamic`, an entry for these very shapes will do only if nothing better could be built."""
     return recording.wanted == request.wanted or all(
         type(cached) is str or type(wanted) is int
         for shapes in zip(recording.shapes, request.wanted, strict=True)

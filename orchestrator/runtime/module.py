@@ -87,7 +87,7 @@ class CompiledModule(Executables, nn.Module):
 
     @property
     def export(self) -> Callable[..., None]:
-        """`export(destination, weights=True)` writes one file that `orchestrator.load` runs without the model's code."""
+        """`export(destination, weights=True)` writes one file that `load` runs without the model's code."""
         from .export import export
 
         return functools.partial(export, self._engine)
@@ -102,7 +102,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def _wrap(model: nn.Module, config: Config) -> CompiledModule:
     engine = Engine(model, config)
-    module: CompiledModule = object.__new__(_compiled_class(type(model)))
+    module: CompiledModule = object.__new__(_compiled_class(type(model)))  # type: ignore[arg-type]
     object.__setattr__(module, "__dict__", model.__dict__)
     object.__setattr__(module, "_engine", engine)
     return module

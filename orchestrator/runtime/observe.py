@@ -55,8 +55,8 @@ def observe(request: Request, listen: Callable[[bool], Listener]) -> Observation
                     first.listener.constants
                 ):
                     raise CompileError(
-                        f"the forward at {forward_line(request.model)} changes `{(changed_again or changed)[0]}`, which an "
-                        f"executable cannot repeat; keep such state in a buffer, {PARTS_HINT}"
+                        f"the forward at {forward_line(request.model)} changes `{(changed_again or changed)[0]}`, "
+                        f"which an executable cannot repeat; keep such state in a buffer, {PARTS_HINT}"
                     )
         finally:
             for change in reversed(changes):

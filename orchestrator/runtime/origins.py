@@ -22,7 +22,7 @@ _PLAIN_HOLDERS = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
 
 
 def is_neutral_file(filename: str) -> bool:
-    """Whether code belongs to Python itself, to torch's tracing or to us. Such code holds no state that steers a model."""
+    """Whether code is Python's own, torch's tracing or ours. Such code holds no state that steers a model."""
     if filename.startswith(_STANDARD_LIBRARY):
         return "-packages" not in filename
     return filename.startswith(("<frozen", *_OURS, *_TRACING)) or any(name in filename for name in _ALGEBRA)

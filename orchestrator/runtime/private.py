@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -101,7 +102,7 @@ class Placeholder(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{func} was given one of Orchestrate's placeholders, which hold no data")
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Placeholder({tuple(self.shape)})"
 
 
@@ -124,9 +125,16 @@ def _ask(is_observing: Callable[[], bool], flag: str) -> bool:
 _observers = _Observers()
 os.register_at_fork(after_in_child=_observers.__init__)  # type: ignore[misc]
 is_observing = _observers.has_this_thread
+
+
+def _is_exporting() -> bool:
+    """TorchScript asks too, from C++, and on a yes fails to call its modules."""
+    return is_observing() and "is_exporting" in sys._getframe(2).f_code.co_names
+
+
 _QUESTIONS = [
-    (function, function.__code__, f"_{function.__name__}_flag")
-    for function in (torch.compiler.is_compiling, torch.compiler.is_exporting)
+    (torch.compiler.is_compiling, torch.compiler.is_compiling.__code__, (is_observing, "_is_compiling_flag")),
+    (torch.compiler.is_exporting, torch.compiler.is_exporting.__code__, (_is_exporting, "_is_exporting_flag")),
 ]
 
 
@@ -139,8 +147,8 @@ def as_compiling() -> Iterator[None]:
     """
     with _observers.lock:
         _observers.append(threading.get_ident())
-        for function, _, flag in _QUESTIONS:
-            function.__defaults__, function.__code__ = (is_observing, flag), _ask.__code__
+        for function, _, arguments in _QUESTIONS:
+            function.__defaults__, function.__code__ = arguments, _ask.__code__
     try:
         yield
     finally:

@@ -156,7 +156,7 @@ def named_weights(model: nn.Module) -> dict[str, Tensor]:
 
 def list_weights(weights: dict[str, Tensor]) -> list[tuple[str, str, list[int], str]]:
     """The name, dtype, shape and kind of each, tied ones once."""
-    listed = {}
+    listed: dict[int, tuple[str, str, list[int], str]] = {}
     for name, weight in weights.items():
         kind = "buffer" if not isinstance(weight, nn.Parameter) else "trainable" if weight.requires_grad else "frozen"
         listed.setdefault(id(weight), (name, dtype_name(weight.dtype), [*weight.shape], kind))

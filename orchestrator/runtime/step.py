@@ -79,7 +79,7 @@ class CompiledStep(Executables):
         outline, leaves = outline_arguments(args, kwargs)
         return self._engine.prepare(*build_arguments(outline, self._split(leaves.tensors)[0])[:2])
 
-    def close(self) -> None:  # type: ignore[override]
+    def close(self) -> None:
         """Free the executables. The model and the optimizer are untouched, and a later call loads them again."""
         self._engine.close()
         self._update.close()
@@ -93,7 +93,7 @@ class CompiledStep(Executables):
         optimizer.zero_grad()
         for number, batch in enumerate(batches, 1):
             result = self._engine.plain(*build_arguments(outline, batch)[:2])
-            (self._update.loss_of(result) / accumulate).backward()  # type: ignore[no-untyped-call]
+            (self._update.loss_of(result) / accumulate).backward()
             if number % accumulate == 0:
                 optimizer.step()
                 optimizer.zero_grad()

@@ -40,10 +40,8 @@ def summary(model: nn.Module, /, *args: Any, depth: int | None = DEPTH, **kwargs
     inputs: dict[str, Shapes] = {}
     outputs: dict[str, Shapes] = {}
     if args or kwargs:
-        # A compiled module that only a closure holds is plain while compiling, but TorchScript then fails to call.
-        scripted = any(isinstance(module, ScriptModule) for module in model.modules())
-        plainly = contextlib.nullcontext() if scripted else private.as_compiling()
-        with _on_copies(model, (args, kwargs)) as (args, kwargs), plainly:
+        # While compiling, even a compiled module that only a closure holds runs its plain model.
+        with _on_copies(model, (args, kwargs)) as (args, kwargs), private.as_compiling():
             for name, module in listed.items():
                 if not isinstance(module, ScriptModule):  # It takes no hooks.
                     _note_shapes(module, name, inputs, outputs)

@@ -60,7 +60,7 @@ class Leaves:
             if index == len(self.tensors):
                 self.tensors.append(value)
             return index
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _CONSTANTS:
             return VALUE, kind, value
         if kind is float or kind is complex:
@@ -133,10 +133,11 @@ class Builder:
 def contents(box: Any) -> tuple[tuple[Any, ...], Sequence[Any], dict[str, Any]]:
     """The keys, items and attributes of a box."""
     attributes = getattr(box, "__dict__", {})
-    if slots := _slots(type(box)):
+    kind: Any = type(box)
+    if slots := _slots(kind):
         attributes = attributes | {name: getattr(box, name) for name in slots if hasattr(box, name)}
     if isinstance(box, dict):
-        base = _base(type(box))
+        base = _base(kind)
         return (*base.keys(box),), (*base.values(box),), attributes
     return (), (*list.__iter__(box),) if isinstance(box, list) else (), attributes
 

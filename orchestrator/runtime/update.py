@@ -72,7 +72,7 @@ class Update:
         if not isinstance(loss, Tensor) or loss.dim() > 1 or loss.numel() != 1:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise UsageError(
-                f"compile_step needs a scalar loss: the model's output, its `loss` field or its last element; got {found}"
+                f"compile_step needs a scalar loss as the output, its `loss` field or its last element; got {found}"
             )
         return loss
 
@@ -117,15 +117,16 @@ class Update:
                     (), device=weight.device if group["capturable"] or group["fused"] else "cpu"
                 )
             for name in rule.state:
-                holder, key = (self._sums, weight) if name == "sum" else (state, name)
-                if (tensor := holder.get(key)) is None:  # type: ignore[call-overload]
+                holder: dict[Any, Tensor] = self._sums if name == "sum" else state
+                key = weight if name == "sum" else name
+                if (tensor := holder.get(key)) is None:
                     tensor = torch.zeros_like(weight)
                 elif tensor.shape != weight.shape:
                     raise UsageError(
                         f"the optimizer's {name} has shape {[*tensor.shape]}, its parameter {[*weight.shape]}"
                     )
-                holder[key] = with_strides(tensor.to(weight.device, weight.dtype), weight.stride())  # type: ignore[index]
-                tensors.append(holder[key])  # type: ignore[index]
+                holder[key] = with_strides(tensor.to(weight.device, weight.dtype), weight.stride())
+                tensors.append(holder[key])
         self._checked, self._still_fit = tensors, private.tensor_guard(tensors, geometry=True)
         return tensors
 

@@ -182,14 +182,16 @@ class Watch:
         self._note_attributes(module, [name for name in attributes if name not in _MODULE_INTERNALS])
         for name in _MODULE_TABLES:
             table = attributes[name]
-            if isinstance(table, dict):  # A scripted module has tables of its own kind.
-                self._containers.append((name, table, {**table} if table else {}))
+            if not isinstance(table, dict):  # A scripted module keeps its state in C++.
+                table = dict(table.items())
+                self._fields += [(key, module, key, getattr(module, key)) for key in (*table, "training")]
+            self._containers.append((name, table, {**table} if table else {}))
             if table:
                 for value in table.values():
                     self._visit(value, name)
 
     def _note_object(self, value: Any) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if origins.is_machinery(kind):
             return
         if type(getattr(value, "__dict__", None)) is dict:
@@ -212,7 +214,7 @@ class Watch:
                 self._waiting[name].append(value)
         self._visit(type(owner), "")
 
-    def _note_class(self, kind: type) -> None:
+    def _note_class(self, kind: Any) -> None:
         if not kind.__flags__ & _IMMUTABLE_TYPE and not issubclass(kind, Tensor) and not origins.is_machinery(kind):
             namespace = vars(kind)
             self._classes[id(namespace)] = kind

@@ -1,0 +1,245 @@
+"""What is compared with what. Within a section the sides take turns, so that a drift of the machine hits all alike."""
+
+import shutil
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from orchestrator.cache.store import Cache, digest
+
+from . import scheduling
+from .bench import Machine, Result, Row, TrialFailed, medians
+
+_OURS, _COMPILE, _AOTI = "orchestrate", "torch.compile", "aoti"
+_LENGTHS = [16, 32, 48, 64, 96, 128]
+
+
+class Settings(NamedTuple):
+    folder: Path
+    models: list[str]
+    repeats: int
+    cold_repeats: int
+    has_precompile: bool
+
+
+def inference(settings: Settings) -> Iterator[Row]:
+    for model in settings.models:
+        yield from _one_model(settings, model)
+
+
+def next_model(settings: Settings) -> Iterator[Row]:
+    """Each side has compiled other models, and has its headers and probes."""
+    results: dict[tuple[str, str], list[Result]] = {}
+    for _ in range(settings.cold_repeats):
+        machines = {way: Machine(settings.folder) for way in (_OURS, _AOTI)}
+        for way, machine in machines.items():
+            machine.trial("infer", model="tiny", way=way, length=5)
+        for model in settings.models:
+            for way, machine in machines.items():
+                results.setdefault((model, way), []).append(machine.trial("infer", model=model, way=way))
+    for model in settings.models:
+        ours, stock = (medians(results[model, way])["ready"] for way in (_OURS, _AOTI))
+        yield Row("Next compile, toolchain warm", model, "s", ours, "AOTInductor", stock, stock / 2)
+
+
+def six(settings: Settings) -> Iterator[Row]:
+    def shapes() -> Result:
+        ours, statuses = Machine(settings.folder).compile("minilm", {"length": _LENGTHS}, "--procs", "6")
+        assert statuses == ["compiled"] * 6
+        trials = [{"model": "minilm", "way": _AOTI, "length": length} for length in _LENGTHS]
+        return {"ours": ours, "theirs": Machine(settings.folder).wall("infer", trials)}
+
+    def processes() -> Result:
+        results = {
+            way: Machine(settings.folder).together([{"model": "minilm", "way": way}] * 6) for way in (_OURS, _COMPILE)
+        }
+        return {way: max(result["first"] for result in results[way]) for way in results}
+
+    found = medians([shapes() for _ in range(settings.cold_repeats)])
+    yield Row(
+        "Six shapes, `--procs 6`",
+        "minilm",
+        "s",
+        found["ours"],
+        "six AOTInductor processes",
+        found["theirs"],
+        found["theirs"] / 2,
+    )
+    found = medians([processes() for _ in range(settings.cold_repeats)])
+    yield Row(
+        "Six processes, one model",
+        "minilm",
+        "s",
+        found[_OURS],
+        "six `torch.compile`",
+        found[_COMPILE],
+        found[_COMPILE] / 3,
+    )
+
+
+def scale(settings: Settings) -> Iterator[Row]:
+    machine = Machine(settings.folder)
+    machine.trial("lookup")
+    crowds = {"10 entries": (9, False), "10,000 entries": (9999, False), "200 shapes of the model": (199, True)}
+    machines = {name: _crowded(settings, machine, *crowd) for name, crowd in crowds.items()}
+    found = _in_turns(settings.repeats, machines, lambda name: machines[name].trial("lookup"))
+    few = found.pop("10 entries")["lookup"] * 1e3
+    for name, result in found.items():
+        yield Row(f"Lookup among {name}", "tiny", "ms", result["lookup"] * 1e3, "among 10", few, few * 1.5)
+
+    matrix = {"length": [1, 2, 3, 4], "seed": [*range(50)]}
+    machine.compile("tiny", matrix)
+    runs = [machine.compile("tiny", matrix) for _ in range(settings.repeats)]
+    assert all(statuses == ["loaded"] * 200 for _, statuses in runs)
+    building = [{"lengths": matrix["length"], "seeds": matrix["seed"]}]
+    floor = statistics.median(machine.wall("build_all", building) for _ in range(settings.repeats))
+    ours = statistics.median(seconds for seconds, _ in runs)
+    yield Row("200 cached jobs", "tiny", "s", ours, "one process that builds them", floor, floor + 3)
+
+    found["guards"] = medians([machine.trial("guards", model="minilm") for _ in range(settings.repeats)])
+    guarded, bare = (found["guards"][name] * 1e3 for name in ("guarded", "bare"))
+    yield Row("A call with all guards", "minilm", "ms", guarded, "the bare library", bare, bare * 1.03)
+
+
+def training(settings: Settings) -> Iterator[Row]:
+    found = _restarted(settings, "train", "minilm_classifier", ["eager", _OURS, "compile_step", _COMPILE])
+    ours, peer = found[_OURS], found[_COMPILE]
+    yield Row(
+        "Restart to the first step",
+        "minilm",
+        "s",
+        ours["first"],
+        "warm `torch.compile`",
+        peer["first"],
+        peer["first"] / 10,
+    )
+    yield Row("Restart to the first step", "minilm", "s", ours["first"], "eager", found["eager"]["first"])
+    yield Row(
+        "Restart to the first `compile_step`",
+        "minilm",
+        "s",
+        found["compile_step"]["first"],
+        "warm `torch.compile`",
+        peer["first"],
+        peer["first"] / 10,
+    )
+    yield Row(
+        "Later steps", "minilm", "ms", ours["call"] * 1e3, "`torch.compile`", peer["call"] * 1e3, peer["call"] * 1e3
+    )
+    yield Row(
+        "`compile_step`", "minilm", "ms", found["compile_step"]["call"] * 1e3, "eager", found["eager"]["call"] * 1e3
+    )
+    found = _restarted(settings, "train", "tiny_classifier", ["eager", "compile_step"])
+    eager = found["eager"]["call"] * 1e6
+    yield Row("`compile_step`", "tiny", "us", found["compile_step"]["call"] * 1e6, "eager", eager, eager / 3)
+
+
+def generation(settings: Settings) -> Iterator[Row]:
+    for model in ("distilgpt2", "smollm2"):
+        found = _restarted(settings, "generate", model, ["eager", _OURS, _COMPILE])
+        peer, rate = found[_COMPILE]["first"], found["eager"]["rate"]
+        yield Row(
+            "Restart to the first token", model, "s", found[_OURS]["first"], "warm `torch.compile`", peer, peer / 10
+        )
+        yield Row("Generating", model, "tokens/s", found[_OURS]["rate"], "eager", rate, rate)
+
+
+def schedulers(settings: Settings) -> Iterator[Row]:
+    found = {(row["scheduler"], row["jobs"]): row["per_job"] * 1e3 for row in scheduling.measure()}
+    for name in ("local", "ray"):
+        few = found[name, 100]
+        yield Row(
+            f"Overhead of each of 1,000 jobs, {name}", "tiny", "ms", found[name, 1000], "each of 100", few, few * 1.25
+        )
+
+
+SECTIONS = {
+    section.__name__: section for section in (inference, next_model, six, scale, training, generation, schedulers)
+}
+
+
+def _one_model(settings: Settings, model: str) -> Iterator[Row]:
+    machines: dict[str, Machine] = {}
+
+    def compile_cold(way: str) -> Result:
+        machines[way] = Machine(settings.folder)
+        return machines[way].trial("infer", model=model, way=way)
+
+    def start_warm(way: str) -> Result:
+        if way == "mega-cache":  # It is for a machine that has never seen the model.
+            return Machine(settings.folder).trial("infer", machines[_COMPILE].folder, model=model, way=way, calls=True)
+        return machines.get(way, machines[_OURS]).trial("infer", model=model, way=way, calls=way != "export")
+
+    cold = _in_turns(settings.cold_repeats, [_OURS, _COMPILE, _AOTI], compile_cold)
+    ways = ["eager", _OURS, "export", _COMPILE, _AOTI]
+    if settings.has_precompile:
+        try:
+            compile_cold("precompile")
+            ways.append("precompile")
+        except TrialFailed:
+            print(f"torch.compiler.precompile cannot compile {model}", file=sys.stderr)
+    warm = _in_turns(settings.repeats, ways, start_warm) | _in_turns(settings.cold_repeats, ["mega-cache"], start_warm)
+    ours, eager = warm[_OURS], warm["eager"]
+
+    def row(work: str, unit: str, name: str, peer: str, result: Result, limit: Callable[[float], float] | None) -> Row:
+        scale = {"ms": 1e3, "us": 1e6}.get(unit, 1)
+        mine = cold[_OURS] if work.startswith("Cold") else warm["export"] if "export" in work else ours
+        return Row(
+            work, model, unit, mine[name] * scale, peer, result[name] * scale, limit and limit(result[name]) * scale
+        )
+
+    yield row("Warm start to ready", "ms", "ready", "`aoti_load_package`", warm[_AOTI], lambda time: time / 10)
+    yield row("Warm start to ready", "ms", "ready", "warm `torch.compile`", warm[_COMPILE], lambda time: time / 50)
+    yield row("Warm start to ready", "ms", "ready", "Mega-Cache", warm["mega-cache"], None)
+    if "precompile" in warm:
+        yield row("Warm start to ready", "ms", "ready", "`precompile`", warm["precompile"], None)
+    yield row("Warm start to first result", "ms", "first", "eager", eager, lambda time: time * 1.25 + 0.03)
+    yield row(
+        "Loading an export",
+        "ms",
+        "ready",
+        "`aoti_load_package`",
+        warm[_AOTI],
+        (lambda time: time / 5) if model == "minilm" else None,
+    )
+    yield row("Cold compile", "s", "ready", "AOTInductor", cold[_AOTI], lambda time: time / 2)
+    yield row("Cold compile", "s", "first", "`torch.compile`", cold[_COMPILE], lambda time: time)
+    unit = "us" if model == "tiny" else "ms"
+    yield row("Later calls", unit, "call", "eager", eager, lambda time: time + 15e-6 * (model == "tiny"))
+    yield row("Later calls", unit, "call", "`torch.compile`", warm[_COMPILE], lambda time: time)
+    yield row("Memory after the first result", "MB", "memory", "eager", eager, lambda size: size + 30)
+    yield row("Peak memory, warm", "MB", "peak", "warm `torch.compile`", warm[_COMPILE], None)
+    yield row("Cold compile's peak memory, without g++", "MB", "peak", "AOTInductor", cold[_AOTI], None)
+    for machine in machines.values():
+        shutil.rmtree(machine.folder)
+
+
+def _in_turns(repeats: int, ways: Any, trial: Callable[[str], Result]) -> dict[str, Result]:
+    turns = [{way: trial(way) for way in ways} for _ in range(repeats)]
+    return {way: medians([turn[way] for turn in turns]) for way in ways}
+
+
+def _restarted(settings: Settings, function: str, model: str, ways: list[str]) -> dict[str, Result]:
+    """Trials of processes that follow one which filled the caches."""
+    machine = Machine(settings.folder)
+    for way in ways[1:]:
+        machine.trial(function, model=model, way=way)
+    return _in_turns(settings.repeats, ways, lambda way: machine.trial(function, model=model, way=way))
+
+
+def _crowded(settings: Settings, original: Machine, count: int, same_recipe: bool) -> Machine:
+    """A copy of a cache of one entry, with more: links to its files under other names, as compiling takes hours."""
+    machine = Machine(settings.folder)
+    shutil.copytree(original.cache, machine.cache, ignore=shutil.ignore_patterns("toolchain"))
+    cache = Cache(machine.cache)
+    (pointer,), (entry,) = cache.buckets.glob("*/*/*/*"), cache.entries.iterdir()
+    for number in range(count):
+        name, bucket = digest(number), pointer.parent
+        bucket = bucket.with_name(name) if same_recipe else bucket.parent.with_name(name) / bucket.name
+        for folder, files in ((bucket, [pointer]), (cache.entries / name, [*entry.iterdir()])):
+            folder.mkdir(parents=True)
+            for file in files:
+                (folder / file.name).hardlink_to(file)
+    return machine
