@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._inductor import codecache, compile_fx, config, cpu_vec_isa
+from torch._inductor import codecache, compile_fx, config, cpp_builder, cpu_vec_isa
 from torch._inductor.codegen import cpp
 
 from ..cache import targets
@@ -41,7 +41,7 @@ _FIXED = (
     "aot_inductor.output_path",
     "aot_inductor.package",
 )
-_VECTOR_UNITS = {"x86-64-v3": cpu_vec_isa.VecAVX2, "x86-64-v4": cpu_vec_isa.VecAVX512}
+_VECTOR_UNITS = {"x86-64-v3": cpu_vec_isa.VecAVX2, "x86-64-v4": cpu_vec_isa.VecAVX512, "aarch64": cpu_vec_isa.VecNEON}
 
 
 class Site(NamedTuple):
@@ -80,6 +80,7 @@ def build_library(
 
         options = _OPTIONS | _checked(site.options) | stack.enter_context(_built_for(cpu))
         options["aot_inductor.output_path"] = str(work / "stock.so")
+        options["aot_inductor.embed_kernel_binary"] = site.device.type == "cuda"  # Otherwise they stay in `work`.
         options["post_grad_custom_post_pass"] = lambda graph: _separate_outputs(graph, storages)
         if lean.can_build(cpu, site.device):
             stack.enter_context(patched(codecache.AotCodeCompiler, "compile", compile_cpp))
@@ -132,14 +133,19 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
 @contextlib.contextmanager
 def _built_for(cpu: str) -> Iterator[dict[str, Any]]:
     """Options that aim at `cpu`. Left alone, Inductor spends seconds probing this machine, and aims at that."""
-    options: dict[str, Any] = {"cpp.cxx": (toolchain.compiler(),)}
-    if not cpu.startswith("x86"):
-        yield options | {"cpp.march": "armv8-a", "cpp.simdlen": 128}
-        return
     unit = _VECTOR_UNITS.get(cpu)
     usable = [type(unit.__name__, (unit,), {"__bool__": lambda self: True})()] if unit else []
-    with patched(cpu_vec_isa, "valid_vec_isa_list", lambda probe: usable):
-        yield options | {"cpp.march": cpu, "cpp.simdlen": usable[0].bit_width() if usable else 1}
+
+    def flags(original: Any, *args: Any, **kwargs: Any) -> Any:
+        compiling, linking = original(*args, **kwargs)
+        march = "march=armv8-a" if cpu == "aarch64" else f"march={cpu}"
+        return [march if flag.startswith("march=") else flag for flag in compiling], linking
+
+    with (
+        patched(cpu_vec_isa, "valid_vec_isa_list", lambda probe: usable),
+        patched(cpp_builder, "_get_optimization_cflags", flags),  # torch 2.11 has no option for this.
+    ):
+        yield {"cpp.cxx": (toolchain.compiler(),), "cpp.simdlen": usable[0].bit_width() if usable else 1}
 
 
 def _small_loops_stay_serial(decide: Any, kernel: Any, *args: Any) -> Any:
