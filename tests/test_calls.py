@@ -348,6 +348,10 @@ def swallow_the_error(self, x):
         (lambda self, x: x if random.random() < 2 else -x, "random generator"),
         (lambda self, x: x * np.random.rand(), "random generator"),
         (lambda self, x: x * time.time(), "something else on each call"),
+        (lambda self, x: torch.manual_seed(0) and torch.rand(3), "seeds torch"),
+        (lambda self, x: torch.rand(3, generator=self.generator), "Generator"),
+        (lambda self, x: x if x.grad is None else x + 1, "reads a gradient"),
+        (lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cannot be traced"),
         (count_globally, "changes `CALLS`"),
         (count_in_attribute, "changes `count`"),
         (behave_differently_at_first, "changes `count`"),
@@ -357,7 +361,7 @@ def swallow_the_error(self, x):
     ],
 )
 def test_what_an_executable_cannot_repeat_is_an_error_at_the_users_code(function, message):
-    model, state = Lambda(function, count=0), random.getstate()
+    model, state = Lambda(function, count=0, generator=torch.Generator()), random.getstate()
     with pytest.raises(orchestrator.CompileError, match=message) as raised:
         orchestrator.compile(model)(torch.ones(3))
     assert str(Path(__file__).parent) in str(raised.value)

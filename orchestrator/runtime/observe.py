@@ -26,6 +26,7 @@ from .request import Request
 from .watch import Change, Watch
 
 _SET_ATTRIBUTE = nn.Module.__setattr__.__code__
+_SEEDERS = ("manual_seed", "seed", "set_rng_state")
 _REGISTER_BUFFER = nn.Module.register_buffer.__code__
 PARTS_HINT = "or compile the parts that can be traced, as in `model.block = orchestrator.compile(model.block)`"
 
@@ -156,6 +157,8 @@ class _Follower:
             with private.without_function_modes():
                 self._on_assignment(frame)
             return None
+        if code.co_filename == torch.random.__file__ and code.co_name in _SEEDERS:
+            self._refuse(frame, lambda place: CompileError(f"{place} seeds torch, which an executable cannot repeat"))
         self._passed.add(code)
         if not origins.is_neutral_file(code.co_filename):
             self._watch.enter(code, frame.f_globals)
@@ -176,9 +179,11 @@ class _Follower:
         if old is not None and (old.shape, old.dtype) == (value.shape, value.dtype):
             self._buffers.setdefault((id(module), name), (table, name, old))
         elif self._listener.is_computed(value) and self._watch.has_seen(module):
-            place = origins.users_line(traceback.walk_stack(frame))
-            self._listener.failure = keeps_tensor(place, f"`{type(module).__name__}.{name}`")
-            raise self._listener.failure
+            self._refuse(frame, lambda place: keeps_tensor(place, f"`{type(module).__name__}.{name}`"))
+
+    def _refuse(self, frame: FrameType, error_at: Callable[[str], CompileError]) -> None:
+        self._listener.failure = error_at(origins.users_line(traceback.walk_stack(frame)))
+        raise self._listener.failure
 
 
 def _identities(box: Any) -> tuple[Any, ...]:

@@ -22,6 +22,7 @@ from .request import Request
 _REFUSED = {
     "set data": "assigns `.data`; use `copy_`",
     "backward": "calls backward(); use torch.autograd.grad or orchestrator.compile_step",
+    "Tensor.grad.__get__": "reads a gradient; use torch.autograd.grad",
     "data_ptr": "asks for a tensor's address",
     **dict.fromkeys(("numpy", "tolist", "__array__", "__dlpack__"), "needs the values in a tensor"),
 }
@@ -113,8 +114,8 @@ class Recorder(Listener):
         expressions = [*map(self.size_text, self._sizes)]
         given = [*tensors_in((args, kwargs))]
         constant = not expressions and all(map(tracer.is_constant, given))
-        if not constant and function.short_name in _REFUSED:
-            raise Untraceable(f"it {_REFUSED[function.short_name]}")
+        if not constant and (refusal := _REFUSED.get(function.name) or _REFUSED.get(function.short_name)):
+            raise Untraceable(f"it {refusal}")
         if not private.forward_grad_is_on():
             tracer.check_function_arguments(given)
         layouts = [*map(tracer.layout_of, given)]
