@@ -26,7 +26,6 @@ import torch
 from torch import Tensor, nn
 
 import orchestrator
-from orchestrator import compiler
 from orchestrator.cache import upkeep
 from orchestrator.cache.store import Cache
 
@@ -116,8 +115,9 @@ def _guarding(folder: Path, factor: int, kind: int) -> Iterator[None]:
 def _work(role: Role, seed: int, folder: Path) -> None:
     rng = random.Random(seed)
     torch.manual_seed(seed)
+    parent = os.getppid()
     with (folder / "tally").open("a", buffering=1) as tally:
-        while not (folder / "end").exists():
+        while not (folder / "end").exists() and os.getppid() == parent:
             tally.write(role(rng, folder) + "\n")
 
 
@@ -213,13 +213,14 @@ def main() -> None:
     arguments = parser.parse_args()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay among this process's descendants.
     torch.set_num_threads(1)
-    compiler.preload()
     with tempfile.TemporaryDirectory(prefix="orchestrate-soak-") as folder:
         for name in [name for name in os.environ if name.startswith("ORCHESTRATE_")]:
             del os.environ[name]
         os.environ.update(ORCHESTRATE_CACHE_DIR=f"{folder}/cache", ORCHESTRATE_LOCK_TIMEOUT=str(_LOCK_TIMEOUT))
         os.environ["ORCHESTRATE_LOG"] = "error"  # Long waits and damage are warnings, and expected.
         try:
+            # The workers inherit the compiler's imports, and do not each begin by building the headers.
+            _call(random.Random(0), Path(folder))
             counts = _Soak(Path(folder), arguments.seed).run(arguments.faults)
         except Failure as failure:
             sys.exit(f"the soak failed, with seed {arguments.seed}: {failure}")

@@ -9,6 +9,7 @@ import sysconfig
 import time
 from pathlib import Path
 
+import caching
 import pytest
 import ray_models
 import torch
@@ -16,6 +17,8 @@ from s3 import s3, server  # noqa: F401
 from support import check, finish, mlp, run, start, statuses
 
 import orchestrator
+from orchestrator.cache.remote import Link, Remote
+from orchestrator.cache.served import Served
 from orchestrator.cache.store import Cache
 from orchestrator.coordinator.cluster import fitness, shipping
 from orchestrator.timing.timeline import Timeline
@@ -245,6 +248,16 @@ def test_tasks_and_actors_share_one_compile_through_s3(fleet, tmp_path):
     with fleet.extra_node(PATH=str(tmp_path)) as new:
         [(status, path, compiler)] = json.loads(run(USERS, new.id, **fleet.environment))
     assert (status, compiler) == ("loaded", None) and Path(path).is_relative_to(new.cache_dir)
+
+
+@pytest.mark.usefixtures("s3")
+def test_a_served_cache_reads_and_writes_its_own_remote(tmp_path):
+    def on_a_node(name):
+        caller, node = Cache(tmp_path / name), Cache(tmp_path / f"{name}-node")
+        return caching.acquire(node, "a", remote=Remote(node, Link(Served(caller), name)))
+
+    assert [on_a_node("first"), on_a_node("second")] == ["compiled", "loaded"]
+    assert all(Cache(tmp_path / name).entry(caching.key_of("a")) for name in ("first", "second"))
 
 
 def test_without_ray_the_error_names_the_extra():
