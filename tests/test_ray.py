@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import signal
+import socket
 import sysconfig
 import time
 from pathlib import Path
@@ -258,6 +259,16 @@ def test_a_served_cache_reads_and_writes_its_own_remote(tmp_path):
 
     assert [on_a_node("first"), on_a_node("second")] == ["compiled", "loaded"]
     assert all(Cache(tmp_path / name).entry(caching.key_of("a")) for name in ("first", "second"))
+
+
+def test_an_address_where_nothing_listens_fails_at_once(fleet):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        process = start(COMMAND, "compile", "models.py:net", "--ray", address, **fleet.environment)
+        _, errors = process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert errors.startswith(f"orchestrate: cannot join the Ray cluster at '{address}': ")
 
 
 def test_without_ray_the_error_names_the_extra():

@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import logging
+import re
+import socket
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -31,6 +33,8 @@ _WATCH = 0.5
 """Seconds between looks at the list of nodes."""
 _FAREWELL = 3.0
 """Seconds that the slots get to clean up. One on a dead node never does."""
+_KNOCK = 10.0
+"""Seconds for the cluster's address to accept a connection."""
 _ANSWERERS = 8
 _FORWARDED = ("ORCHESTRATE_RUN", "ORCHESTRATE_LOG", "ORCHESTRATE_LOCK_TIMEOUT")
 _PRIVATE = "a PopTorch executable holds weights, so it is not sent between machines; compile this job without --ray"
@@ -75,6 +79,9 @@ def _connected(address: str) -> Iterator[None]:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
             try:
+                # Where nothing listens, Ray itself goes on trying for minutes.
+                if place := re.fullmatch(r"\[?([^/]+?)]?:(\d{1,5})", address):
+                    socket.create_connection((place[1], int(place[2])), _KNOCK).close()
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
             except (OSError, RayError, RuntimeError, ValueError) as error:
                 raise Error(f"cannot join the Ray cluster at {address!r}: {error}") from error
