@@ -134,6 +134,33 @@ def test_a_region_without_autocast_stays_in_full_precision(inference):
         checked(Lambda(function, conv=nn.Conv1d(2, 2, 3)), torch.randn(1, 2, 9))
 
 
+def test_a_helper_imported_inside_the_forward(inference, monkeypatch):
+    def function(self, x):
+        from steered_helper import FACTOR
+
+        return x * FACTOR
+
+    model = Lambda(function)
+    fast = checked(model, torch.ones(2))
+    monkeypatch.setattr("steered_helper.FACTOR", 5.0)
+    check(fast, model, torch.ones(2))
+
+
+def test_an_item_moved_between_lists(inference):
+    model = Lambda(lambda self, x: x * sum(self.lists[0]) + sum(self.lists[1]), lists=([1, 2], [3, 4]))
+    fast = checked(model, torch.full((2,), 5.0))
+    model.lists[0].append(model.lists[1].pop(0))
+    check(fast, model, torch.full((2,), 5.0))
+
+
+def test_an_attribute_that_changes_before_every_call_brings_one_warning(inference, caplog):
+    model = mlp()
+    fast = orchestrator.compile(model)
+    for model.step in range(40):
+        check(fast, model, torch.ones(4))
+    assert (statuses(fast), caplog.text.count("keeps changing")) == (["compiled"], 1)
+
+
 def test_a_hook_on_every_module(inference):
     model, x = mlp(), torch.randn(4)
     fast = checked(model, x)

@@ -126,6 +126,8 @@ class Symbols:
 
     def text(self, expression: sympy.Basic) -> str:
         if expression not in self._texts:
+            if not expression.free_symbols <= self._names.keys():
+                raise ValueError("torch cannot tell the size of a result from the free sizes")
             with sympy.evaluate(False):
                 renamed = expression.xreplace(self._names)
             self._texts[expression] = PythonPrinter().doprint(renamed)

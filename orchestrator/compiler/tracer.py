@@ -161,6 +161,10 @@ class Tracer(TorchDispatchMode):
             if not self.is_fake(tensor) and self.is_computed(tensor) and self.twin(tensor).requires_grad:
                 raise Untraceable("an autograd.Function is given a constant that was changed in place; pass a clone")
 
+    def check_labels(self, labels: Tensor, count: Any) -> None:
+        with self.paused(), self.symbols.fake_mode:
+            self.faults.index("one_hot", labels, count)
+
     def size_text(self, size: Any) -> str:
         return str(self.symbols.size(size))
 
@@ -217,6 +221,8 @@ class Tracer(TorchDispatchMode):
             return self.faults.require(args[0], args[1] if args[1:] else "an assertion failed")
         if func.overloadpacket in (aten.squeeze, aten.squeeze_):
             _note_squeezed_sizes(*args)
+        if func is aten.slice.Tensor and torch.__version__ < "2.13":
+            _note_slice_bounds(*args, **kwargs)
         if func.overloadpacket in (aten.as_strided, aten.as_strided_, aten.as_strided_scatter):
             self._strided.add(_storage(args[0]))
         if torch.Tag.inplace_view in func.tags and self.name_of(args[0]).startswith("source"):
@@ -229,9 +235,9 @@ class Tracer(TorchDispatchMode):
 
     def emit(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
         """Add one operation. The tracer itself must not be listening."""
-        encoded = self._encode([*args]), {key: self._encode(value) for key, value in kwargs.items()}
         draws = torch.Tag.nondeterministic_seeded in operator.tags
         self._draws += draws
+        encoded = self._encode([*args]), {key: self._encode(value) for key, value in kwargs.items()}
         result = operator(*args, **kwargs)
         self._writes += map(_storage, _written(operator, args, kwargs))
         names: list[str | None] = []
@@ -333,3 +339,14 @@ def _note_squeezed_sizes(tensor: Tensor, axes: int | list[int] | None = None) ->
         for axis in range(tensor.dim()) if axes is None else flatten(axes):
             if not statically_known_true(tensor.shape[axis] != 1):
                 bool(tensor.shape[axis] == 1)
+
+
+def _note_slice_bounds(tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
+    """Older releases give up on a slice unless they know on which side of a free size its bounds lie."""
+    size, bounds = tensor.shape[dim], []
+    for bound, default in ((start, 0), (end, size)):
+        if bound is None or statically_known_true(bound == sys.maxsize):
+            bounds.append(default)
+        else:
+            bounds.append(min(bound, size) if bound >= 0 else max(bound + size, 0))
+    bool(bounds[1] >= bounds[0])

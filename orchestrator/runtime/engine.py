@@ -17,6 +17,7 @@ from .binding import Binding, Plan
 from .call import Call, Dynamic, outline_arguments, parameter_names, require_no_foreign_modes
 from .executable import Executable
 from .request import Config, Request
+from .snapshot import Snapshot
 
 if TYPE_CHECKING:
     from . import tree
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 MAX_EXECUTABLES = 256
 """A process that keeps meeting new shapes closes the oldest executable past this count."""
-_MAX_BINDINGS_A_KEY = 8
+_MAX_BINDINGS_A_KEY = 16
 _MAX_KEYS = 1024
 _SHAPES_BEFORE_ADVICE = 8
 
@@ -132,7 +133,14 @@ class Engine:
                 binding = self._acquire(Call(parameters, args, kwargs, exact=True), hooks)
             self._forget([key for key in [*self.loaded][:-MAX_EXECUTABLES] if key != binding.executable.key])
             key = kind, None if binding.is_free else (*map(Tensor.size, leaves.tensors),)
-            self._bindings = self._bindings | {key: (binding, *self._bindings.get(key, ()))[:_MAX_BINDINGS_A_KEY]}
+            earlier = self._bindings.get(key, ())
+            self._bindings = self._bindings | {key: (binding, *earlier)[:_MAX_BINDINGS_A_KEY]}
+            if len(earlier) == _MAX_BINDINGS_A_KEY - 1 and not binding.is_free:
+                logger.warning(
+                    "something that the forward of %s can reach keeps changing, such as a counter kept on the model, "
+                    "and each change costs a replay",
+                    type(self.model).__name__,
+                )
             return binding
 
     def _acquire(self, call: Call, hooks: bool) -> Binding:
@@ -144,14 +152,14 @@ class Engine:
             self.outcomes.append(outcome)
             self._advise(request, match.bucket)
         listener, watch, result, updates = match.observation
-        snapshot = watch.snapshot()
+        snapshot = Snapshot(watch.notes)
         snapshot = next((other for other in self._snapshots() if other.can_stand_for(snapshot)), snapshot)
         plan = Plan(match.recording.shapes, match.conditions, listener.reads_layout, listener.captured, result, updates)
         binding = Binding(executable, call, plan, snapshot, [*listener.consulted.values()])
         binding.listing = request.listing()
         return binding
 
-    def _snapshots(self) -> set[Any]:
+    def _snapshots(self) -> set[Snapshot]:
         return {binding.snapshot for binding in self.bindings()}
 
     def _forget(self, keys: list[str]) -> None:

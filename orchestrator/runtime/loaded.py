@@ -23,13 +23,13 @@ from .binding import Binding, Plan
 from .call import Call, dtype_name, outline_arguments, require_no_foreign_modes
 from .executable import Executable, with_strides
 from .request import autocast_dtypes, differences, host_of, plain_description, torch_build
-from .snapshot import Snapshot
+from .snapshot import Notes, Snapshot
 
 Weights = Mapping[str, Tensor] | archive.File
 _ENTRY_MEMBER = re.compile(f"entries/{DIGEST}/{FILE_NAME}")
 _LARGEST_LISTING = 1 << 28
 _MAX_BINDINGS = 1024
-_NOTHING_TO_WATCH = Snapshot([], [], [], [], [], [])
+_NOTHING_TO_WATCH = Snapshot(Notes())
 
 
 def load(source: archive.File, *, weights: Weights | None = None) -> "LoadedModel":

@@ -20,10 +20,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CompileError
-from . import encoders, origins, private, tree
+from . import effects, encoders, origins, private, tree
+from .effects import Change
 from .listener import Listener
 from .request import Request
-from .watch import Change, Watch
+from .watch import Watch
 
 _SET_ATTRIBUTE = nn.Module.__setattr__.__code__
 _SEEDERS = ("manual_seed", "seed", "set_rng_state")
@@ -74,7 +75,7 @@ def keeps_tensor(place: str, name: str) -> CompileError:
 
 def _observe_once(request: Request, listener: Listener, changes: list[Change]) -> Observation:
     watch = Watch(request.model, listener.call.values(tree.OPAQUE))
-    listener.known = watch.tensors
+    listener.known = watch.seen
     args, kwargs, boxes = listener.call.rebuild(listener.inputs)
     before = [_identities(box) for box in boxes]
     follower = _Follower(watch, listener)
@@ -93,7 +94,7 @@ def _observe_once(request: Request, listener: Listener, changes: list[Change]) -
             listener.finish(outputs, request.update.loss_of(result) if request.update else None)
     finally:
         follower.restore_buffers()
-        changes += (found := watch.changes())
+        changes += (found := [*effects.changes(watch, follower.assigned)])
     for change in found:
         leaves = tree.Leaves()
         leaves.outline(change.new)
@@ -111,9 +112,11 @@ class _Follower:
     """Sees each Python function start, on this thread alone."""
 
     def __init__(self, watch: Watch, listener: Listener) -> None:
+        self.assigned: set[str] = set()
+        """The attributes that the forward has set on modules."""
         self._watch = watch
         self._listener = listener
-        self._passed: set[CodeType] = set()
+        self._passed: dict[int, CodeType] = {}
         self._is_aside = False
         self._buffers: dict[tuple[int, str], tuple[dict[str, Any], str, Tensor]] = {}
 
@@ -146,7 +149,7 @@ class _Follower:
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         code = frame.f_code
-        if code in self._passed:
+        if id(code) in self._passed:
             return None
         if self._is_aside:
             return None
@@ -159,7 +162,7 @@ class _Follower:
             return None
         if code.co_filename == torch.random.__file__ and code.co_name in _SEEDERS:
             self._refuse(frame, lambda place: CompileError(f"{place} seeds torch, which an executable cannot repeat"))
-        self._passed.add(code)
+        self._passed[id(code)] = code
         if not origins.is_neutral_file(code.co_filename):
             self._watch.enter(code, frame.f_globals)
         return None
@@ -171,14 +174,14 @@ class _Follower:
     def _on_assignment(self, frame: FrameType) -> None:
         """Refuse before the assignment is made, so that no other thread can find a placeholder there."""
         module, name, value = (frame.f_locals[variable] for variable in frame.f_code.co_varnames[:3])
-        self._watch.assign(name)
+        self.assigned.add(name)
         table = vars(module).get("_buffers", {})
         old = table.get(name)
         if not isinstance(value, Tensor) or value is old:
             return
         if old is not None and (old.shape, old.dtype) == (value.shape, value.dtype):
             self._buffers.setdefault((id(module), name), (table, name, old))
-        elif self._listener.is_computed(value) and self._watch.has_seen(module):
+        elif self._listener.is_computed(value) and id(module) in self._watch.seen:
             self._refuse(frame, lambda place: keeps_tensor(place, f"`{type(module).__name__}.{name}`"))
 
     def _refuse(self, frame: FrameType, error_at: Callable[[str], CompileError]) -> None:

@@ -123,13 +123,20 @@ class Recorder(Listener):
         mark = tracer.mark()
         try:
             fake = func(*fake_args, **fake_kwargs)
-        except Exception:
-            if not constant or tracer.drew_since(mark):
+        except Exception as error:
+            if not constant or tracer.drew_since(mark) or isinstance(error, Untraceable):
                 raise
             fake = None  # It needs values, which constants have.
+        if (
+            function.short_name == "one_hot" and not constant
+        ):  # Before 2.13 it checks its labels only when they are real.
+            tracer.check_labels(tracer.twin(given[0]), fake.shape[-1])
         if constant and not tracer.drew_since(mark):
             with tracer.paused():
+                state = torch.get_rng_state() if fake is None and given else None
                 result = func(*args, **kwargs)
+                if state is not None and not torch.equal(state, torch.get_rng_state()):
+                    raise Untraceable("it draws random numbers in a way that needs the values in a tensor")
             tracer.pair_constants([*tensors_in(result)], [*tensors_in(fake)], mark)
             self._name_constants(result)
             self.steps.append(Step(text, [], RUN))

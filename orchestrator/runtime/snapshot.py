@@ -4,39 +4,67 @@ Walking a model's modules costs 6% of a call to MiniLM. So everything is laid ou
 identity at C speed.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from itertools import chain
 from operator import call, is_
 from typing import Any
 
 import numpy as np
 
+from . import private
+
+ABSENT: Any = object()
 _END = (object(),)  # Makes a change of length show as a change of value.
+_OWNED_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE)
+
+
+class Notes:
+    """Places, each with what it held. Where a note begins with a name, that is for messages."""
+
+    def __init__(self) -> None:
+        self.attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        """An object's `__dict__`, and a copy."""
+        self.tables: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
+        """A module's weights, children or hooks, and a copy."""
+        self.containers: list[tuple[str, Any, Any]] = []
+        self.slots: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        """One name in the namespace of a class or a Python module."""
+        self.classes: dict[int, tuple[type, Any, int]] = {}
+        """By the id of its namespace: a class, that namespace and its length."""
+        self.fields: list[tuple[str, Any, str, Any]] = []
+        """What `getattr` reaches in no dict: a closure's cell, a slot, a function's defaults."""
+        self.arrays: list[tuple[str, np.ndarray, bytes]] = []
+
+    def own_slots(self) -> list[tuple[Any, str, Any]]:
+        """Without those of torch that were set only while the trace lasted."""
+        return [
+            (namespace, name, old)
+            for namespace, name, old in self.slots.values()
+            if namespace.get(name) is old
+            or not str(namespace.get("__name__") or namespace.get("__module__")).startswith("torch.")
+        ]
 
 
 class Snapshot:
-    """Each argument pairs places with what they held."""
-
-    def __init__(
-        self,
-        views: list[tuple[Collection[Any], Iterable[Any]]],
-        slots: list[tuple[Mapping[str, Any], str, Any]],
-        fields: list[tuple[Any, str, Any]],
-        classes: list[tuple[Mapping[str, Any], int]],
-        arrays: list[tuple[np.ndarray, bytes]],
-        weights: list[tuple[dict[str, Any], dict[str, Any]]],
-    ) -> None:
-        self._weights = weights
-        self._views = [view for view, old in views if old]
-        self._empty = [view for view, old in views if not old]
-        self._getters = [owner.get for owner, _, _ in slots]
-        self._names = [name for _, name, _ in slots]
-        self._owners = [owner for owner, _, _ in fields]
-        self._fields = [field for _, field, _ in fields]
-        self._values = [*chain.from_iterable(old for _, old in views), *(note[2] for note in slots + fields), *_END]
-        self._classes = [namespace for namespace, _ in classes]
-        self._lengths = [length for _, length in classes]  # A class that gains a method may override one.
-        self._arrays = arrays
+    def __init__(self, notes: Notes) -> None:
+        self._empty = [table for _, table, old in notes.tables if not old]
+        tables = [(name, table, old) for name, table, old in notes.tables if old]
+        pairs: list[tuple[Collection[Any], Collection[Any]]] = [
+            (now.values(), old.values()) for now, old in notes.attributes
+        ]
+        for _, container, old in tables + notes.containers:
+            pairs += zip(views(container), views(old), strict=True)
+        slots, fields = notes.own_slots(), [field for field in notes.fields if field[3] is not ABSENT]
+        self._views = [view for view, _ in pairs]
+        self._getters, self._names = [owner.get for owner, _, _ in slots], [name for _, name, _ in slots]
+        self._owners, self._fields = [field[1] for field in fields], [field[2] for field in fields]
+        self._values = [*chain.from_iterable(old for _, old in pairs), *(note[-1] for note in (*slots, *fields)), *_END]
+        # An item may move from one list to the next, and a class that gains a method may override one.
+        sized = [(views(container)[0], len(old)) for _, container, old in notes.containers]
+        sized += [(namespace, length) for _, namespace, length in notes.classes.values()]
+        self._sized, self._lengths = [each for each, _ in sized], [length for _, length in sized]
+        self._arrays = notes.arrays
+        self._weights = [(table, old) for name, table, old in tables if name in _OWNED_TABLES]
 
     def holds(self) -> bool:
         present = chain(
@@ -49,8 +77,8 @@ class Snapshot:
             return (
                 all(map(is_, present, self._values))
                 and not any(self._empty)
-                and [*map(len, self._classes)] == self._lengths
-                and (not self._arrays or all(array.tobytes() == content for array, content in self._arrays))
+                and [*map(len, self._sized)] == self._lengths
+                and (not self._arrays or all(array.tobytes() == content for _, array, content in self._arrays))
             )
         except (AttributeError, RuntimeError, ValueError):  # A field was deleted, or another thread resized a dict.
             return False
@@ -62,8 +90,20 @@ class Snapshot:
     def can_stand_for(self, other: "Snapshot") -> bool:
         """Whether this checks what `other` does, so that the calls of many shapes can share one."""
         return (
-            (self._names, self._fields, len(self._empty), len(self._arrays))
-            == (other._names, other._fields, len(other._empty), len(other._arrays))
+            (self._names, self._fields, self._lengths, len(self._empty), len(self._arrays))
+            == (other._names, other._fields, other._lengths, len(other._empty), len(other._arrays))
             and all(map(is_, self._values, other._values))
             and self.holds()
         )
+
+
+def views(container: Any) -> tuple[Collection[Any], ...]:
+    """Live views of a container, past any method that its class overrides."""
+    return (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
+
+
+def read_field(owner: Any, field: str) -> Any:
+    try:
+        return getattr(owner, field)
+    except (AttributeError, ValueError):  # An unset slot or an empty cell.
+        return ABSENT
