@@ -219,6 +219,8 @@ class Tracer(TorchDispatchMode):
                 return self._values[id(args[0])].item()
         if func.overloadpacket is aten._assert_async:
             return self.faults.require(args[0], args[1] if args[1:] else "an assertion failed")
+        if func.overloadpacket is aten._linalg_check_errors:  # It returns nothing, so Inductor may drop it.
+            return self.faults.require(self.emit(aten.eq.Scalar, args[0], 0), f"{args[1]} failed on this matrix")
         if func.overloadpacket in (aten.squeeze, aten.squeeze_):
             _note_squeezed_sizes(*args)
         if func is aten.slice.Tensor and torch.__version__ < "2.13":
