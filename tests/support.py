@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import torch
@@ -48,6 +49,14 @@ def checked(model, *args, **kwargs):
 
 def statuses(fast):
     return [outcome.status for outcome in fast.outcomes]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return result
 
 
 def start(script, *arguments, cwd=None, stderr=subprocess.PIPE, **environment):

@@ -2,22 +2,14 @@
 
 import copy
 import threading
-import time
 
 import pytest
 import torch
 from learners import data, linear
-from support import Lambda, assert_same, check, mlp, statuses
+from support import Lambda, assert_same, check, mlp, statuses, wait_until
 from torch import nn
 
 import orchestrator
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_a_server_answers_throughout_and_then_switches(inference):

@@ -6,12 +6,11 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import check, checked, finish, mlp, run, start, statuses
+from support import check, checked, finish, mlp, run, start, statuses, wait_until
 
 import orchestrator
 from orchestrator.cache.store import Cache
@@ -32,14 +31,6 @@ def release(*processes):
     for process in processes:
         process.stdin.write("\n")
         process.stdin.flush()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    return result
 
 
 def processes_naming(text):

@@ -1,17 +1,20 @@
 """The task behind `orchestrate compile`: build a job's model, and acquire its executable."""
 
+import contextlib
 import logging
 from typing import Any
 
 import torch
 
 from orchestrator import settings
+from orchestrator.errors import CompileError
 from orchestrator.example import Example
 from orchestrator.job import Job, Work
 from orchestrator.runtime.module import CompiledModule, compile
 from orchestrator.runtime.step import CompiledStep, compile_step
 from orchestrator.timing.log import logger
 
+from .ends import at_ones
 from .factory import build
 from .worker import Context
 
@@ -24,7 +27,11 @@ def acquire(work: Work, context: Context) -> dict[str, Any]:
     example = build(work.job)
     _tell_stages(context)
     with torch.set_grad_enabled(work.job.mode != "inference"):
-        outcome = compiled(example, work.job, on_miss="compile").prepare(*example.args, **example.kwargs)
+        fast = compiled(example, work.job, on_miss="compile")
+        outcome = fast.prepare(*example.args, **example.kwargs)
+        for _, args, kwargs in at_ones(example, work.job) if work.job.dynamic else ():
+            with contextlib.suppress(CompileError):  # The model may not work at size 1.
+                fast.prepare(*args, **kwargs)
     return outcome._asdict()
 
 

@@ -14,6 +14,8 @@ from ..coordinator.jobs import given
 from ..errors import UsageError
 from ..job import Job
 
+PROGRAM = "orchestrate.program"
+"""Where a command leaves, in its context's `meta`, a program that takes the place of jobs."""
 _COUNT = click.IntRange(min=1)
 
 
@@ -30,6 +32,10 @@ def selects_jobs(function: Callable[..., Any]) -> Callable[..., Any]:
     def with_jobs(
         factories: tuple[str, ...], file: Path | None, demo: bool, ranks: int | None, target: str | None, **rest: Any
     ) -> Any:
+        if (program := click.get_current_context().meta.get(PROGRAM)) is not None:
+            if not program or factories or file or demo or ranks or target:
+                raise UsageError("`--` takes a COMMAND, which chooses its own jobs, ranks and target")
+            return function(jobs=[], **rest)
         if target is not None:
             targets.split(target)
         selected = _select(factories, file, demo)

@@ -59,7 +59,7 @@ def carry_out(
     ray: str | None = None,
 ) -> list[Result]:
     # In a new cache every job misses, and no worker need build its model to find that out.
-    preload = not Cache(cache_dir).entries.exists()
+    preload = not Cache(cache_dir).entries.exists() and any(piece.job.backend == "inductor" for piece in work)
     if ray is None:
         replies = pool.run(work, procs=procs, cache_dir=cache_dir, preload=preload, observer=observer)
     else:

@@ -12,17 +12,31 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
+from ...coordinator.collect import collected
 from ...coordinator.compile_all import Result, carry_out, plan
+from ...errors import UsageError
 from ...job import Job
 from .. import options
 from ..progress import one_line, print_failures, showing
-from ..selection import selects_jobs
+from ..selection import PROGRAM, selects_jobs
 
 _COLOURS = {"compiled": "yellow", "loaded": "green", "failed": "red"}
 _TIMES = {"lock wait": "lock_wait", "lock held": "lock_held", "compile": "compile_time", "load": "load_time"}
 
 
-@click.command("compile")
+class _TakesProgram(click.Command):
+    """What follows `--` is a program to run. click itself would take it for more factories."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--" in args:
+            args, ctx.meta[PROGRAM] = args[: args.index("--")], args[args.index("--") + 1 :]
+        return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
+@click.command("compile", cls=_TakesProgram)
 @selects_jobs
 @click.option("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster, such as auto or host:6379.")
 @options.common
@@ -31,20 +45,29 @@ def command(jobs: list[Job], procs: int | None, ray: str | None, cache_dir: Path
 
     A FACTORY is file.py:function or package.module:function, and returns (model, args), (model, args, kwargs) or an
     orchestrator.Example. With none, the jobs come from orchestrate.toml, or from [tool.orchestrate] in pyproject.toml.
+
+    With `-- COMMAND`, that program runs on its plain models, and then all that it asked for is compiled.
     """
     start = time.monotonic()
-    work = plan(jobs)
-    # Ray announces a node's death on stdout, which is for the results.
-    with showing(work) as observer, contextlib.redirect_stdout(sys.stderr):
-        results = carry_out(work, procs, cache_dir, observer, ray)
+    program = click.get_current_context().meta.get(PROGRAM, [])
+    if program and ray:
+        raise UsageError("--ray takes factories or a manifest, not a COMMAND")
+    with collected(program, cache_dir) if program else contextlib.nullcontext((0, plan(jobs))) as (ending, work):
+        if ending:
+            click.echo(f"orchestrate: {one_line(program[0])} ended with status {ending}", err=True)
+        # Ray announces a node's death on stdout, which is for the results.
+        with showing(work) as observer, contextlib.redirect_stdout(sys.stderr):
+            results = carry_out(work, procs, cache_dir, observer, ray)
     print_failures(work, [result.error for result in results])
     if as_json:
         click.echo(json.dumps({"jobs": [_fields(result) for result in results]}, indent=2))
+    elif not results:
+        click.echo("nothing to compile: the program had no miss")
     else:
         counts = Counter[str](result.status for result in results)
         summary = ", ".join(f"{counts[status]} {status}" for status in _COLOURS if counts[status])
         click.echo(f"{_table(results)}\n\n{summary} in {time.monotonic() - start:.1f} s")
-    return int(any(result.error for result in results))
+    return int(bool(ending) or any(result.error for result in results))
 
 
 def _fields(result: Result) -> dict[str, Any]:
