@@ -13,6 +13,10 @@ class CompileError(Error):
     """The model cannot be traced or built."""
 
 
+class CompilerMissing(CompileError):
+    """There is no C++ compiler."""
+
+
 class CacheMiss(Error):
     """No cached executable fits the call, and `on_miss="error"` forbids compiling one."""
 

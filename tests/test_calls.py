@@ -395,6 +395,46 @@ def test_logs_and_signal_handlers_are_not_the_models_side_effects(caplog):
     assert len(received) == caplog.text.count("hello") > 0
 
 
+def test_two_buffers_that_start_as_one_tensor_part_ways():
+    def function(self, x):
+        self.a = self.a + x + self.b
+        return self.a - self.b
+
+    model = Lambda(function, a=nn.Buffer(torch.ones(2)))
+    model.register_buffer("b", model.a)
+    twin, fast = copy.deepcopy(model), orchestrator.compile(model)
+    for _ in range(3):
+        assert_same(fast(torch.ones(2)), twin(torch.ones(2)))
+
+
+def test_a_cast_to_16_bits_rounds():
+    checked(Lambda(lambda self, x: (x - x.bfloat16().float(), (x.half() * 3).long())), torch.randn(40) * 1000)
+
+
+def test_a_distribution_validates_its_arguments(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # Any optimizer may have reset it.
+    model = Lambda(lambda self, x, scale: torch.distributions.Normal(x, scale).log_prob(x * 2))
+    fast = checked(model, torch.randn(3), torch.ones(3))
+    with pytest.raises(orchestrator.RunError, match="not valid"):
+        fast(torch.randn(3), -torch.ones(3))
+
+
+def test_arguments_that_the_model_ignores_cost_no_trace(inference):
+    model = Lambda(lambda self, batch: batch["x"] * batch["scale"])
+    fast = orchestrator.compile(model)
+    for number in range(3):
+        check(fast, model, {"x": torch.ones(2), "scale": np.float32(2), "path": f"{number}.png", "id": number})
+    assert len(inference.events("trace")) == 1
+
+
+def test_forward_can_be_wrapped():
+    model, x = mlp(), torch.randn(4)
+    fast, expected = orchestrator.compile(model), model(x) + 1
+    original = fast.forward
+    fast.forward = lambda x: original(x) + 1
+    assert_same(check(fast, model, x), expected)
+
+
 def test_a_scripted_part():
     model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(mlp()))
     fast = checked(model, torch.randn(4))

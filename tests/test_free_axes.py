@@ -107,6 +107,12 @@ def test_a_model_that_fixes_an_axis_is_right_and_says_so(caplog):
     assert "fixes a free axis" in caplog.text
 
 
+def test_a_model_that_asks_whether_a_size_is_an_int_is_told_yes(caplog):
+    sweep(Lambda(lambda self, x: x + 1), [3])
+    sweep(Lambda(lambda self, x: x * 2 if isinstance(x.shape[0], int) else x + 1), [3, 4])
+    assert "treats a free size otherwise than an int" in caplog.text
+
+
 def test_an_entry_for_one_shape_does_not_stand_in_for_free_axes():
     model, x = mlp(), torch.randn(2, 4)
     checked(model, x)

@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import orchestrator
+from orchestrator.runtime import engine
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -193,6 +194,59 @@ def test_activation_checkpoints_save_less_and_keep_dropouts_masks(reentrant):
     fast = orchestrator.compile(model)
     assert_same(gradients(fast, model, x), gradients(plain, plain, x), 1e-4)
     assert saved_bytes(fast) < 0.7 * saved_bytes(orchestrator.compile(plain))
+
+
+def test_a_checkpointed_model_is_traced_once(training):
+    fast = orchestrator.compile(
+        Lambda(lambda self, x: checkpoint(self.layer, x, use_reentrant=False), layer=nn.Linear(2, 2))
+    )
+    for _ in range(3):
+        fast(torch.ones(2))
+    assert len(training.events("trace")) == 1
+
+
+def test_state_in_a_buffer_carries_gradients_through_time_and_can_be_reset(monkeypatch):
+    def function(self, x):
+        self.state = (self.layer(x) + self.state).tanh()
+        return self.state * 2
+
+    def unrolled(module):
+        module.state = start
+        return [module(x) for x in steps][-1]
+
+    start, steps = torch.zeros(4), torch.randn(3, 4)
+    model = Lambda(function, layer=nn.Linear(4, 4), state=nn.Buffer(torch.ones(4)))
+    fast, expected = orchestrator.compile(model), gradients(lambda: unrolled(model), model)
+    assert_same(gradients(lambda: unrolled(fast), model), expected)
+    monkeypatch.delattr(engine, "acquire")
+    assert_same((gradients(lambda: unrolled(fast), model), start), (expected, torch.zeros(4)))
+
+
+def test_links_between_outputs_that_autograd_cannot_see_are_errors():
+    model = Lambda(lambda self, x: ((hidden := self.layer(x)), hidden[0], hidden.sum()), layer=nn.Linear(2, 2))
+    fast = orchestrator.compile(model)
+    hidden, _, loss = fast(torch.ones(2))
+    hidden.retain_grad()
+    with pytest.raises(orchestrator.UsageError, match="retain_grad"):
+        loss.backward()
+    hidden, first, _ = fast(torch.ones(2))
+    hidden.mul_(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        first.backward()
+
+
+def test_keys_appended_to_an_empty_cache():
+    def function(self, x):
+        keys = torch.cat([torch.tensor([]), self.layer(x).view(2, 6, 2, 8).transpose(1, 2)], -2)
+        return keys @ keys.transpose(2, 3)
+
+    check_gradients(Lambda(function, layer=nn.Linear(3, 16)), torch.randn(2, 6, 3))
+
+
+def test_where_inductor_cannot_build_free_axes_it_builds_the_shape():
+    model = nn.Conv2d(3, 4, 3, 2, 1)
+    fast = orchestrator.compile(model, dynamic={"input": {2: "height", 3: "width"}})
+    check_gradients(model, torch.randn(2, 3, 2, 8, requires_grad=True), fast=fast)
 
 
 def test_a_bad_label_changes_no_buffer():

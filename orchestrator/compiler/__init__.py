@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from importlib import import_module
 
+from ..patches import patched
 from .toolchain import warm_up
 
 __all__ = ["exclusive", "preload", "warm_up"]
@@ -25,7 +26,10 @@ def exclusive() -> Iterator[None]:
     The garbage collector rests meanwhile: importing and lowering make millions of objects that stay alive, and passes
     over them take a fifth of the time.
     """
-    with _locks[-1]:
+    from torch.distributions import Distribution
+
+    # Dynamo, as it starts, would turn off the validation in every distribution of the user's process.
+    with _locks[-1], patched(Distribution, "set_default_validate_args", lambda original, value: None):
         collecting = gc.isenabled()
         gc.disable()
         try:

@@ -1,12 +1,12 @@
 """Tracing the backward pass."""
 
-from collections.abc import Sequence
+from collections.abc import KeysView, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .tracer import Tracer, Untraceable
+from .tracer import Tracer, Untraceable, storage_of
 
 
 def trace_backward(tracer: Tracer, returned: list[Tensor]) -> dict[str, Any]:
@@ -18,6 +18,8 @@ def trace_backward(tracer: Tracer, returned: list[Tensor]) -> dict[str, Any]:
         return {}
     differentiable = [outputs[position] for position in positions]
     reaches = [sources_of(tracer, output) for output in differentiable]
+    ancestors = [_nodes(output) - {output.grad_fn} for output in differentiable]
+    storages = [*map(storage_of, outputs)]
     tangents = [
         tracer.declare("tangent", tracer.layout_of(output)[0], output.dtype, output.device) for output in differentiable
     ]
@@ -27,6 +29,8 @@ def trace_backward(tracer: Tracer, returned: list[Tensor]) -> dict[str, Any]:
     return {
         "differentiable": positions,
         "reaches": reaches,
+        "inner": [at for at in positions if any(outputs[at].grad_fn in before for before in ancestors)],
+        "shared": [at for at in positions if storages.count(storages[at]) > 1],
         "gradients": [(index, tracer.name_of(gradient)) for index, gradient in found.items()],
     }
 
@@ -49,24 +53,28 @@ def sources_of(tracer: Tracer, output: Tensor) -> list[int]:
 
 
 def _index(tracer: Tracer, leaf: Tensor) -> int | None:
-    twin = tracer.twin(leaf)
-    return next((index for index, source in enumerate(tracer.sources) if source is twin), None)
+    return tracer.source_index(tracer.twin(leaf))
 
 
 def _leaves(tracer: Tracer, output: Tensor) -> list[Tensor]:
     """The leaves of the autograd graph. A weight that is handed straight to a `Function` is there as itself."""
     leaves = [] if output.grad_fn else [output]
-    waiting, seen = [output.grad_fn], set()
-    while waiting:
-        node: Any = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
+    for node in _nodes(output):
         if isinstance(node, torch.autograd.function.BackwardCFunction):
-            tracer.doubt = f"replay cannot see the hand-written {type(node).__name__}"
+            tracer.doubt = "replay cannot see a hand-written backward"
         if hasattr(node, "variable"):
             if node.variable._backward_hooks and not tracer.is_fake(node.variable):
                 raise Untraceable("a weight with a gradient hook is handed straight to an autograd.Function")
             leaves.append(node.variable)
-        waiting += [following for following, _ in node.next_functions]
     return leaves
+
+
+def _nodes(output: Tensor) -> KeysView[Any]:
+    """The autograd graph behind `output`, in an order that is the same in every process."""
+    found: dict[Any, None] = {}
+    waiting = [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found[node] = None
+            waiting += [following for following, _ in node.next_functions]
+    return found.keys()

@@ -22,12 +22,14 @@ from . import lean, toolchain
 
 Function = Callable[..., Sequence[Tensor]]
 
+# Draw what the plain model draws, and round to 16 bits where it does.
+AS_IN_EAGER = {"fallback_random": True, "emulate_precision_casts": True}
 _OPTIONS = {
     # Otherwise a reduction crashes with more threads than the builder had, and a builder with one makes serial code.
     "cpp.dynamic_threads": True,
     # This count only decides which loops are worth sharing out, so that the builder's own does not.
     "cpp.threads": 16,
-    "fallback_random": True,  # Draw what the plain model draws.
+    **AS_IN_EAGER,
     "compile_threads": 1,
     "freezing": False,
     "aot_inductor.compile_wrapper_opt_level": "O0",

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from . import graph as graphs
 from .graph import Graph, Input, Operation
-from .inductor import Function, as_module, memory_root
+from .inductor import AS_IN_EAGER, Function, as_module, memory_root
 from .symbols import Symbols
 
 Half = tuple[Function, Sequence[Tensor], Sequence[Hashable]]
@@ -39,7 +39,7 @@ def marked(operation: Operation) -> contextlib.AbstractContextManager[Any]:
 
 def split(graph: Graph, joint: Function, inputs: list[Tensor], tangents: list[Tensor], symbols: Symbols) -> Halves:
     count = len(graph.outputs) + len(graph.extras["gradients"])
-    with config.patch(fallback_random=True), fx.traceback.preserve_node_meta():
+    with config.patch(AS_IN_EAGER), fx.traceback.preserve_node_meta():
         module: Any = as_module(joint, inputs + tangents, count)
         module, signature = aot_export_module(
             module, inputs + tangents, trace_joint=False, decompositions=select_decomp_table()

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from ..cache import targets
 from ..cache.store import Cache, digest
-from ..errors import CompileError
+from ..errors import CompileError, CompilerMissing
 
 _HERE = Path(__file__).parent
 _VECTOR_MACROS = {"x86-64-v3": ["-DCPU_CAPABILITY_AVX2"], "x86-64-v4": ["-DCPU_CAPABILITY_AVX512"]}
@@ -39,7 +39,7 @@ _warming: dict[tuple[int, Path], "subprocess.Popen[str]"] = {}
 def compiler() -> str:
     name = os.environ.get("CXX") or "g++"
     if not (path := shutil.which(name)):
-        raise CompileError(
+        raise CompilerMissing(
             f"compiling needs a C++ compiler, and `{name}` is not on the PATH; install one "
             "(Debian and Ubuntu: `apt-get install g++`; Fedora: `dnf install gcc-c++`), or name it in CXX"
         )
@@ -83,7 +83,7 @@ def run(*commands: Sequence[object], doing: str = "the C++ compiler") -> None:
 def warm_up(cache: Cache, target: str) -> None:
     """Start building the headers, unless they are there. It returns at once."""
     cpu = targets.split(targets.resolve(target, targets.this_host()))[0]
-    with contextlib.suppress(CompileError):  # Without a compiler, a trace may still find its executable.
+    with contextlib.suppress(CompilerMissing):  # Without a compiler, a trace may still find its executable.
         folder = _folder(cache, cpu)
         builder = _warming.get((os.getpid(), folder))
         if not folder.exists() and (not builder or builder.poll() is not None) and is_gcc(compiler()):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -175,6 +176,10 @@ class Tracer(TorchDispatchMode):
     def name_of(self, fake: Tensor) -> str:
         return self._names[id(fake)]
 
+    def source_index(self, fake: Tensor) -> int | None:
+        name = self.name_of(fake)
+        return int(name.removeprefix("source")) if name.startswith("source") else None
+
     def mark(self) -> Mark:
         return Mark(self.faults.state(), self._draws, len(self._writes))
 
@@ -219,6 +224,11 @@ class Tracer(TorchDispatchMode):
                 return self._values[id(args[0])].item()
         if func.overloadpacket is aten._assert_async:
             return self.faults.require(args[0], args[1] if args[1:] else "an assertion failed")
+        if func is aten._is_all_true.default:  # Only to validate, as torch.distributions does.
+            self.faults.require(args[0], "an argument is not valid, such as a distribution's")
+            with self.paused():
+                true = torch.ones((), dtype=torch.bool, device=args[0].device)
+            return self._spell_out(true)
         if func.overloadpacket is aten._linalg_check_errors:  # It returns nothing, so Inductor may drop it.
             return self.faults.require(self.emit(aten.eq.Scalar, args[0], 0), f"{args[1]} failed on this matrix")
         if func.overloadpacket in (aten.squeeze, aten.squeeze_):
@@ -226,14 +236,18 @@ class Tracer(TorchDispatchMode):
         if func is aten.slice.Tensor and torch.__version__ < "2.13":
             _note_slice_bounds(*args, **kwargs)
         if func.overloadpacket in (aten.as_strided, aten.as_strided_, aten.as_strided_scatter):
-            self._strided.add(_storage(args[0]))
+            self._strided.add(storage_of(args[0]))
         if torch.Tag.inplace_view in func.tags and self.name_of(args[0]).startswith("source"):
             raise Untraceable(f"it changes the shape of an input or a weight in place, with {func}")
         if torch.get_default_dtype() is not self._default_dtype:
             raise Untraceable("it changes the default dtype")
         if func.namespace == "aten":
             self.faults.make_safe(func, args, kwargs)
-        return self.emit(func, *args, **kwargs)
+        result = self.emit(func, *args, **kwargs)
+        if func is aten.cat.default and sum(not statically_known_true(part.numel() == 0) for part in args[0]) == 1:
+            # Inductor drops such a cat, and with it the layout that later views rely on.
+            return self.emit(aten.clone.default, result, memory_format=suggest_memory_format(result))
+        return result
 
     def emit(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
         """Add one operation. The tracer itself must not be listening."""
@@ -241,7 +255,7 @@ class Tracer(TorchDispatchMode):
         self._draws += draws
         encoded = self._encode([*args]), {key: self._encode(value) for key, value in kwargs.items()}
         result = operator(*args, **kwargs)
-        self._writes += map(_storage, _written(operator, args, kwargs))
+        self._writes += map(storage_of, _written(operator, args, kwargs))
         names: list[str | None] = []
         for item in flatten(result):
             is_new = isinstance(item, Tensor) and id(item) not in self._names
@@ -256,14 +270,14 @@ class Tracer(TorchDispatchMode):
     def finish(self, returned: list[Tensor], extras: dict[str, Any]) -> Graph:
         inputs = [*self._inputs["source"], *self._inputs["state"], *self._inputs["constant"]]
         indices = {description.name: index for index, description in enumerate(inputs)}
-        owners = {_storage(self._fakes[name]): name for name in indices}
+        owners = {storage_of(self._fakes[name]): name for name in indices}
         written = {owners[storage] for storage in self._writes if storage in owners}
         names = [*map(self.name_of, returned)]
         outputs = [name for name in names if name not in indices]
         if self.faults.code is not None:
             outputs.append(self.name_of(self.faults.code))
         shared = dict(owners)
-        storages = [shared.setdefault(_storage(self._fakes[name]), name) for name in outputs]
+        storages = [shared.setdefault(storage_of(self._fakes[name]), name) for name in outputs]
         exposed = {*written, *names, *storages, *map(owners.get, self._strided)}
         return Graph(
             inputs=inputs,
@@ -282,7 +296,7 @@ class Tracer(TorchDispatchMode):
         )
 
     def _has_value(self, fake: Tensor) -> bool:
-        return id(fake) in self._values and _storage(fake) not in self._writes
+        return id(fake) in self._values and storage_of(fake) not in self._writes
 
     def _bind(self, fake: Tensor, name: str) -> Tensor:
         self._names[id(fake)] = name
@@ -321,7 +335,7 @@ class Tracer(TorchDispatchMode):
         return value
 
 
-def _storage(fake: Tensor) -> int:
+def storage_of(fake: Tensor) -> int:
     identity: int = fake.untyped_storage()._cdata
     return identity
 

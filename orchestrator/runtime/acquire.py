@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from .. import settings
 from ..cache.store import Entry
-from ..errors import CacheMiss, Damaged
+from ..errors import CacheMiss, CompileError, CompilerMissing, Damaged
 from ..outcome import Outcome
-from ..timing.log import Timer
+from ..timing.log import Timer, logger
 from . import sizes
 from .call import sizes_in
 from .executable import Executable
@@ -121,7 +121,13 @@ def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft"], Execut
         timer.key = draft.key
         source = lookup.source(draft.key)
         if not source or (isinstance(source, Executable) and source.is_promise):  # A promise is for one recording.
-            source = make(draft)
+            try:
+                source = make(draft)
+            except CompileError as error:
+                if not draft.recording.hints or isinstance(error, CompilerMissing):
+                    raise
+                logger.warning("compiling for these shapes only, since with free axes %s", error)
+                continue
         if not source:
             continue
         if isinstance(source, Entry) or not source.is_promise:

@@ -1,6 +1,6 @@
 """A binding ties an executable to a live model for one kind of call, and guards every such call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from ..errors import UsageError
 from . import private, sizes, tree
 from .call import Call, Shape, sizes_in
 from .executable import Executable
+from .observe import Assignment
 from .snapshot import Snapshot
 
 
@@ -21,19 +22,22 @@ class Plan(NamedTuple):
     captured: list[Tensor]
     result: tree.Outline
     updates: list[tuple[int, tree.Outline]]
+    assignments: Sequence[Assignment] = ()
 
 
 class Binding:
     """Its methods take the tensors in the order of the arguments' outline.
 
-    `snapshot` watches the model's Python, and `consulted` are all the tensors of the model that it touched.
+    `snapshot` watches the model's Python, and `consulted` are all the tensors of the model that it touched. A buffer
+    that the forward assigns is another tensor on each call, so it is looked up each time.
     """
 
     def __init__(
         self, executable: Executable, call: Call, plan: Plan, snapshot: Snapshot, consulted: list[Tensor]
     ) -> None:
         self.executable, self.plan, self.snapshot = executable, plan, snapshot
-        self.captured, self.consulted = plan.captured, consulted
+        self.captured = _following(plan.captured, plan.assignments)
+        self._consulted = _following(consulted, plan.assignments)
         self.is_free = any(type(size) is str for shape in plan.shapes for size in shape)
         self.listing: dict[str, Any] = {}
         """How an export recognises such a call."""
@@ -44,20 +48,20 @@ class Binding:
         # A copy of an input would not do where the model can tell, or changes it, or returns part of it.
         self._needs_layout = plan.reads_layout or any(at < len(call.inputs) for at in executable.details["exposed"])
         self._inputs_fit = private.tensor_guard(call.inputs, geometry=call.exact)
-        self._weights_fit = private.tensor_guard(self.consulted, geometry=True)
-        self._addresses = {*map(_address, self.captured)} if executable.mutated else None
-        self._obstacle = _obstacle(executable, call.inputs + self.captured)
+        self._weights_fit = private.tensor_guard(consulted, geometry=True)
+        self._addresses = {*map(_address, plan.captured)} if executable.mutated else None
+        self._obstacle = _obstacle(executable, call.inputs + plan.captured)
 
     def accepts(self, tensors: list[Tensor]) -> bool:
         """The outline and the modes, and the shapes unless some are free, have been compared already."""
         inputs = [*map(tensors.__getitem__, self._order)]
         if not self._inputs_fit(*inputs) or (self.is_free and not self.covers(inputs)):
             return False
-        return self.snapshot.holds() and self._weights_fit(*self.consulted) and self.can_lay_out(inputs)
+        return self.snapshot.holds() and self._weights_fit(*self._consulted) and self.can_lay_out(inputs)
 
     def is_current(self) -> bool:
         """Whether the model is as it was."""
-        return self.snapshot.holds() and self._weights_fit(*self.consulted)
+        return self.snapshot.holds() and self._weights_fit(*self._consulted)
 
     def covers(self, inputs: list[Tensor]) -> bool:
         return (free := sizes_in(self._shapes, inputs)) is not None and bool(sizes.evaluate(self._covers, free))
@@ -72,11 +76,16 @@ class Binding:
         inputs = [*map(tensors.__getitem__, self._order)]
         if self._addresses is not None:
             addresses = {*map(_address, inputs)}
-            may_overlap = len(addresses) < len(inputs) or not addresses.isdisjoint(self._addresses)
-            if may_overlap and (obstacle := _obstacle(executable, inputs + self.captured)):
+            may_overlap = (
+                len(addresses) < len(inputs) or not addresses.isdisjoint(self._addresses) or self.plan.assignments
+            )
+            if may_overlap and (obstacle := _obstacle(executable, [*inputs, *self.captured])):
                 raise UsageError(obstacle)
         laid_out = inputs if self._exact else map(Tensor.contiguous, inputs)
-        return executable([*laid_out, *self.captured, *state, *executable.constants])
+        outputs = executable([*laid_out, *self.captured, *state, *executable.constants])
+        for table, name, _, output in self.plan.assignments:
+            table[name] = outputs[output]
+        return outputs
 
     def rebuild(self, outputs: list[Tensor], leaves: tree.Leaves) -> Any:
         """The model's result. Boxes among the arguments are changed as the model changes them."""
@@ -90,6 +99,21 @@ class Binding:
         for index, outline in self._updates:
             builder.fill(leaves.boxes[index], outline)
         return builder.build(self._result)
+
+
+class _Following:
+    """Tensors, with each assigned buffer as it is at the moment."""
+
+    def __init__(self, tensors: list[Tensor], assignments: Sequence[Assignment]) -> None:
+        places = {id(old): (table, name) for table, name, old, _ in assignments}
+        self._places = [places.get(id(tensor), ({"": tensor}, "")) for tensor in tensors]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (table.get(name) for table, name in self._places)
+
+
+def _following(tensors: list[Tensor], assignments: Sequence[Assignment]) -> Iterable[Tensor]:
+    return _Following(tensors, assignments) if assignments else tensors
 
 
 def _obstacle(executable: Executable, tensors: list[Tensor]) -> str | None:

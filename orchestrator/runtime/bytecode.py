@@ -26,6 +26,11 @@ def may_write(code: CodeType, name: str) -> bool:
     return any(name in _names(code, operation) for operation in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL"))
 
 
+def may_test_for_int(code: CodeType) -> bool:
+    names = code.co_names
+    return ("isinstance" in names or "type" in names) and ("int" in names or "Integral" in names or "Number" in names)
+
+
 def _names(code: CodeType, operation: str) -> list[str]:
     return [code.co_names[index] for index in _arguments(code, operation)]
 

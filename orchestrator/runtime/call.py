@@ -66,16 +66,18 @@ class Call:
     def shapes(self) -> list[Shape]:
         return [[*tensor.shape] for tensor in self.inputs]
 
-    def signature(self, describe: Callable[[Tensor], str]) -> dict[str, str]:
-        """What is at each path, but for sizes. A string appears as its fingerprint."""
+    def signature(self, describe: Callable[[Tensor], str], values: bool = True) -> dict[str, str]:
+        """What is at each path, but for sizes. A string appears as its fingerprint, or without `values` as its type."""
         found = {}
         inputs = dict(zip(self.order, zip(self.names, self.inputs, strict=True), strict=True))
         for path, part in self.parts:
             if type(part) is int:
                 name, tensor = inputs[part]
                 found[path] = f"{describe(tensor)}, {tensor.dim()} axes" if name == path else f"the same as `{name}`"
+            elif part[0] == tree.VALUE and not values and part[1] not in (bool, type(None)):
+                found[path] = f"a {part[1].__name__}"
             elif part[0] == tree.VALUE:
-                found[path] = fingerprint(part[2]) if part[1] in (str, bytes) else str(part[2])
+                found[path] = fingerprint(part[2]) if issubclass(part[1], (str, bytes)) else str(part[2])
             elif part[0] == tree.OPAQUE:
                 found[path] = "an object"
             else:
@@ -88,8 +90,8 @@ class Call:
 
     def values(self, tag: str) -> list[Any]:
         """The constants, or the opaque objects, among the arguments."""
-        found = [part[-1] for _, part in self.parts if type(part) is not int and part[0] == tag]
-        return [identity.value for identity in found] if tag == tree.OPAQUE else found
+        found = [part for _, part in self.parts if type(part) is not int and part[0] == tag]
+        return [part[1].value if tag == tree.OPAQUE else part[2] for part in found]
 
     def rebuild(self, inputs: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
         """Fresh arguments around other inputs."""

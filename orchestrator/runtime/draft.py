@@ -15,7 +15,7 @@ from . import sizes
 from .call import Shape, sizes_in
 from .lookup import Lookup
 from .observe import Observation, forward_line, keeps_tensor
-from .replay import Escaped, Mismatch, Recording, replay
+from .replay import Escaped, Mismatch, Recording, TellsFreeSizes, replay
 from .request import Request
 
 _HINT_FOR_ONE = 8
@@ -63,6 +63,9 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, Observation, list[str]]]:
         if not doubt:
             try:
                 observed = replay(request, recording, free)
+            except TellsFreeSizes as mismatch:
+                logger.warning("compiling for these shapes only, since %s", mismatch)
+                continue
             except Mismatch as mismatch:
                 doubt = _doubt_after(mismatch, request, recording, traced.graph) if is_on_path else None
         if not observed and not is_on_path:

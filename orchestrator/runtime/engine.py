@@ -25,9 +25,10 @@ if TYPE_CHECKING:
 
 MAX_EXECUTABLES = 256
 """A process that keeps meeting new shapes closes the oldest executable past this count."""
-_MAX_BINDINGS_A_KEY = 16
+_MAX_BINDINGS_A_KEY = 8
 _MAX_KEYS = 1024
-_SHAPES_BEFORE_ADVICE = 8
+_EXECUTABLES_BEFORE_ADVICE = 8
+_REPLAYS_BEFORE_ADVICE = 32
 
 
 class Engine:
@@ -43,7 +44,8 @@ class Engine:
         self._bindings: dict[Any, tuple[Binding, ...]] = {}
         self._lock = threading.RLock()
         self._untraceable: set[Any] = set()
-        self._static_shapes: dict[str, set[str]] = {}
+        self._variants: dict[str, dict[str, str]] = {}  # For each recipe, the shapes of each executable.
+        self._replays = 0
         _engines.add(self)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], hooks: bool = True) -> Any:
@@ -133,14 +135,7 @@ class Engine:
                 binding = self._acquire(Call(parameters, args, kwargs, exact=True), hooks)
             self._forget([key for key in [*self.loaded][:-MAX_EXECUTABLES] if key != binding.executable.key])
             key = kind, None if binding.is_free else (*map(Tensor.size, leaves.tensors),)
-            earlier = self._bindings.get(key, ())
-            self._bindings = self._bindings | {key: (binding, *earlier)[:_MAX_BINDINGS_A_KEY]}
-            if len(earlier) == _MAX_BINDINGS_A_KEY - 1 and not binding.is_free:
-                logger.warning(
-                    "something that the forward of %s can reach keeps changing, such as a counter kept on the model, "
-                    "and each change costs a replay",
-                    type(self.model).__name__,
-                )
+            self._bindings = self._bindings | {key: (binding, *self._bindings.get(key, ()))[:_MAX_BINDINGS_A_KEY]}
             return binding
 
     def _acquire(self, call: Call, hooks: bool) -> Binding:
@@ -150,11 +145,18 @@ class Engine:
         self.loaded[executable.key] = executable
         if outcome:
             self.outcomes.append(outcome)
-            self._advise(request, match.bucket)
-        listener, watch, result, updates = match.observation
+            self._advise(request, outcome.key)
+        else:
+            self._count_replay()
+        listener, watch, result, updates, assignments = match.observation
+        # A buffer that is held elsewhere too stays watched, since after this call the two will be different tensors.
+        if all(watch.notes.count(assignment.old) == 1 for assignment in assignments):
+            for table in {id(assignment.table): assignment.table for assignment in assignments}.values():
+                watch.notes.leave_out(table, [each.name for each in assignments if each.table is table])
         snapshot = Snapshot(watch.notes)
         snapshot = next((other for other in self._snapshots() if other.can_stand_for(snapshot)), snapshot)
-        plan = Plan(match.recording.shapes, match.conditions, listener.reads_layout, listener.captured, result, updates)
+        shapes, captured = match.recording.shapes, listener.captured
+        plan = Plan(shapes, match.conditions, listener.reads_layout, captured, result, updates, assignments)
         binding = Binding(executable, call, plan, snapshot, [*listener.consulted.values()])
         binding.listing = request.listing()
         return binding
@@ -175,18 +177,24 @@ class Engine:
                 for key, bindings in [*self._bindings.items()][-_MAX_KEYS:]
             }
 
-    def _advise(self, request: Request, bucket: str) -> None:
-        seen = self._static_shapes.setdefault(request.recipe, set())
-        if bucket == request.exact_bucket and len(seen) < _SHAPES_BEFORE_ADVICE and not request.config.dynamic:
-            seen.add(bucket)
-            if len(seen) == _SHAPES_BEFORE_ADVICE:
-                logger.warning(
-                    "%s has needed %d executables for different shapes; with free axes one serves all, as in "
-                    "orchestrator.compile(model, dynamic={%r: {0: 'batch'}})",
-                    type(self.model).__name__,
-                    len(seen),
-                    request.call.names[0],
-                )
+    def _advise(self, request: Request, key: str) -> None:
+        seen = self._variants.setdefault(request.recipe, {})
+        if len(seen) < _EXECUTABLES_BEFORE_ADVICE:
+            seen[key] = request.exact_bucket
+            if len(seen) == _EXECUTABLES_BEFORE_ADVICE:
+                advice = "a number that keeps changing should be passed as a tensor"
+                if len({*seen.values()}) > len(seen) / 2:
+                    name = request.call.names[0]
+                    advice = f"with free axes, as in dynamic={{{name!r}: {{0: 'batch'}}}}, one serves every shape"
+                logger.warning("%s has needed %d executables; %s", type(self.model).__name__, len(seen), advice)
+
+    def _count_replay(self) -> None:
+        self._replays += 1
+        if self._replays == _REPLAYS_BEFORE_ADVICE:
+            logger.warning(
+                "an attribute or an argument of %s that is no tensor keeps changing, and each change costs a replay",
+                type(self.model).__name__,
+            )
 
 
 def _renew_locks() -> None:

@@ -4,6 +4,7 @@ import base64
 import ctypes
 import functools
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,10 @@ class _Differentiable(torch.autograd.Function):
         results = executable.forward(tensors)
         outputs, saved = results[: details["output_count"]], results[details["output_count"] :]
         # A saved view of an input has a version of its own, so the input is saved too, to notice a change.
-        ctx.save_for_backward(*saved, *(tensors[index] for index in details["saved_inputs"]))
+        # So are outputs that share memory, since autograd does not know that a change of one changes the other.
+        watched = [tensors[index] for index in details["saved_inputs"]] + [outputs[at] for at in details["shared"]]
+        ctx.save_for_backward(*saved, *watched)
+        ctx.inner = [weakref.ref(outputs[at]) for at in details["inner"]]
         ctx.executable, ctx.strides = executable, [*map(Tensor.stride, saved)]
         ctx.outputs = {
             at: (outputs[at].shape, outputs[at].dtype, outputs[at].device) for at in details["differentiable"]
@@ -97,6 +101,11 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise UsageError("a compiled backward cannot be differentiated again; use the plain model for create_graph")
+        if any(private.awaits_gradient(output) for reference in ctx.inner if (output := reference()) is not None):
+            raise UsageError(
+                "an output from which another is computed has retain_grad() or a hook, but its gradient stays inside "
+                "the executable; use the plain model for that"
+            )
         details = ctx.executable.details
         saved = [*map(with_strides, ctx.saved_tensors, ctx.strides)]  # A hook may have packed them.
         tangents, reached = [], set()

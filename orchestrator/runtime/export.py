@@ -26,7 +26,7 @@ def export(engine: Engine, destination: archive.File, weights: bool = True) -> N
         raise UsageError(
             "there is nothing to export: call or prepare the model, as it is now, under torch.no_grad() first"
         )
-    held = {id(tensor): tensor for binding in bindings for tensor in binding.captured}
+    held = {id(tensor): tensor for binding in bindings for tensor in binding.plan.captured}
     aliases = defaultdict(list)
     for name, tensor in named_weights(engine.model).items():
         if id(tensor) in held:
@@ -81,6 +81,9 @@ def _layout(tensor: Tensor) -> dict[str, Any]:
 
 def _program(binding: Binding, entry: Entry, names: dict[int, str]) -> dict[str, Any]:
     plan = binding.plan
+    if plan.assignments:
+        name = plan.assignments[0].name
+        raise UsageError(f"an export cannot assign the buffer `{name}`; change it in place, with `copy_`")
     has_objects = "an object" in binding.listing["signature"].values()
     parts = [part for _, part in tree.walk(plan.result, "") if type(part) is not int]
     if plan.updates or has_objects or (binding.listing["has_boxes"] and any(part[0] == tree.AGAIN for part in parts)):

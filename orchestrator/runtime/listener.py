@@ -100,7 +100,7 @@ class Listener(torch.overrides.TorchFunctionMode):
         """Why equal steps might not mean an equal result."""
         self.failure: BaseException | None = None
         """Kept, in case the model catches it and goes on."""
-        self._secrets = {value for value in call.values(tree.VALUE) if type(value) is str}
+        self._secrets = {value for value in call.values(tree.VALUE) if isinstance(value, str)}
         self._names: dict[int, str] = {}
         self._tensors: dict[str, Tensor] = {}
         self._counts = {"c": 0, "t": 0}

@@ -76,9 +76,19 @@ class CompiledModule(Executables, nn.Module):
         return self._engine(args, kwargs)
 
     @property
-    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
-        engine = self._engine
-        return functools.wraps(engine.model.forward)(lambda *args, **kwargs: engine(args, kwargs, hooks=False))
+    def forward(self) -> Callable[..., Any]:
+        engine, plain = self._engine, self._engine.model.forward
+
+        @functools.wraps(plain)  # `generate` reads its signature.
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            is_wrapped = engine.model.forward != plain  # Then this is the wrapper's call of the original.
+            return plain(*args, **kwargs) if is_wrapped else engine(args, kwargs, hooks=False)
+
+        return forward
+
+    @forward.setter
+    def forward(self, replacement: Callable[..., Any]) -> None:
+        self._engine.model.forward = replacement
 
     @property
     def prepare(self) -> Callable[..., Outcome]:

@@ -32,6 +32,16 @@ _REGISTER_BUFFER = nn.Module.register_buffer.__code__
 PARTS_HINT = "or compile the parts that can be traced, as in `model.block = orchestrator.compile(model.block)`"
 
 
+class Assignment(NamedTuple):
+    """`self.buffer = new` in a forward."""
+
+    table: dict[str, Any]
+    name: str
+    old: Tensor
+    output: int
+    """The index of the new value among the tensors that the executable returns."""
+
+
 class Observation(NamedTuple):
     """What a call needs beside the executable."""
 
@@ -40,6 +50,7 @@ class Observation(NamedTuple):
     result: tree.Outline
     updates: list[tuple[int, tree.Outline]]
     """The boxes among the arguments that the forward changed, such as a KV cache, and what each holds afterwards."""
+    assignments: list[Assignment]
 
 
 def observe(request: Request, listen: Callable[[bool], Listener]) -> Observation:
@@ -88,10 +99,9 @@ def _observe_once(request: Request, listener: Listener, changes: list[Change]) -
         changed = [index for index, box in enumerate(boxes) if _identities(box) != before[index]]
         updates = [(index, leaves.outline_box(boxes[index])) for index in changed]
         outline = leaves.outline(result)
-        with listener:
-            outputs = follower.store_buffers(leaves.tensors)
+        assignments = follower.assigned_buffers(leaves)
         with follower.following():  # A hand-written backward runs in here.
-            listener.finish(outputs, request.update.loss_of(result) if request.update else None)
+            listener.finish(leaves.tensors, request.update.loss_of(result) if request.update else None)
     finally:
         follower.restore_buffers()
         changes += (found := [*effects.changes(watch, follower.assigned)])
@@ -100,7 +110,7 @@ def _observe_once(request: Request, listener: Listener, changes: list[Change]) -
         leaves.outline(change.new)
         if any(map(listener.is_computed, leaves.tensors)):
             raise keeps_tensor(f"the forward at {forward_line(request.model)}, or a hook,", f"`{change.name}`")
-    return Observation(listener, watch, outline, updates)
+    return Observation(listener, watch, outline, updates, assignments)
 
 
 def _run_forward(request: Request, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -132,16 +142,14 @@ class _Follower:
             if collecting:
                 gc.enable()
 
-    def store_buffers(self, outputs: list[Tensor]) -> list[Tensor]:
-        """Turn each `self.buffer = new` into a copy, which an executable can make. Returns the outputs to use."""
-        stores = [(old, table[name]) for table, name, old in self._buffers.values() if table[name] is not old]
-        if stores:
-            # Anything that is read afterwards may be a view of what is about to be overwritten.
-            outputs = [output.clone() for output in outputs]
-            with torch.no_grad():
-                for old, new in [(old, new.clone()) for old, new in stores]:
-                    old.copy_(new)
-        return outputs
+    def assigned_buffers(self, leaves: tree.Leaves) -> list[Assignment]:
+        """Each new value becomes an output."""
+        buffers = self._buffers.values()
+        return [
+            Assignment(table, name, old, leaves.outline(table[name]))
+            for table, name, old in buffers
+            if table[name] is not old
+        ]
 
     def restore_buffers(self) -> None:
         for table, name, old in self._buffers.values():

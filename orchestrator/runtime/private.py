@@ -80,6 +80,10 @@ def has_step_hooks(optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) 
     return on_weights or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def awaits_gradient(tensor: Tensor) -> bool:
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Otherwise a scheduler warns that the optimizer has not stepped."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

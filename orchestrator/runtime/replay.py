@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import origins, private, sizes, tree
+from . import bytecode, origins, private, sizes, tree
 from .call import Shape
 from .listener import LAYOUT_READS, RUN, SIZE_READS, SIZE_SLOT, Function, Listener, Step, Stop, replace
 from .observe import Observation, observe
@@ -55,9 +55,24 @@ class Escaped(Mismatch):
     """The forward left a placeholder somewhere."""
 
 
+class TellsFreeSizes(Mismatch):
+    """As `isinstance(x.shape[0], int)` does. The trace took a path that the plain model does not."""
+
+
 def replay(request: Request, recording: Recording, free: Sequence[int]) -> tuple[Observation, list[str]]:
     """The observation, and the conditions on the free sizes under which it holds. Raises `Mismatch`."""
     assumptions = sizes.Assumptions(free)
+    observation = _replay(request, recording, assumptions)
+    codes = [code for code in observation.watch.entered.values() if free and origins.is_users_file(code.co_filename)]
+    if any(map(bytecode.may_test_for_int, codes)):
+        try:
+            _replay(request, recording, sizes.Assumptions(free, plain=True))
+        except Mismatch as mismatch:
+            raise TellsFreeSizes(f"the model treats a free size otherwise than an int, at {mismatch}") from None
+    return observation, [*assumptions.conditions]
+
+
+def _replay(request: Request, recording: Recording, assumptions: sizes.Assumptions) -> Observation:
     replayers: list[Replayer] = []
 
     def listen(again: bool) -> Replayer:
@@ -73,7 +88,7 @@ def replay(request: Request, recording: Recording, free: Sequence[int]) -> tuple
         gc.collect()
         if any(reference() is not None for reference in placeholders):
             raise Escaped("the forward or a hook keeps a computed tensor")
-    return observation, [*assumptions.conditions]
+    return observation
 
 
 class Replayer(Listener):

@@ -70,7 +70,8 @@ class Request:
             "options": json.dumps(config.options, sort_keys=True),
         }
         """What decides the library, beside the graph and the target."""
-        inputs = {f"input `{path}`": text for path, text in call.signature(self.describe).items()}
+        # A number or a string counts only if the model uses it, which is for replay to see.
+        inputs = {f"input `{path}`": text for path, text in call.signature(self.describe, values=False).items()}
         self.parts = self.build | self._modes(modules) | inputs | self._weights(weights)
         """The recipe: all that can be read without running anything. It is stored, so that a miss can be explained."""
         self.family = digest(type(model).__name__)

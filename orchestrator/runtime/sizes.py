@@ -50,15 +50,18 @@ class Assumptions:
     """Hands out free sizes, and notes each time that Python code acts on the value of one.
 
     Code that has run with them would take the same path at any sizes that meet `conditions`. That is what lets one
-    replay vouch for every length.
+    replay vouch for every length. With `plain` it hands out ints, and notes nothing.
     """
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], plain: bool = False) -> None:
         self.sizes = sizes
+        self._plain = plain
         self.conditions: dict[str, None] = {}
 
     def size(self, expression: str | int) -> Any:
-        return expression if isinstance(expression, int) else _wrap(_Node(expression, self))
+        if isinstance(expression, int):
+            return expression
+        return evaluate(expression, self.sizes) if self._plain else _wrap(_Node(expression, self))
 
     def assume(self, condition: str) -> None:
         self.conditions[condition] = None

@@ -29,11 +29,24 @@ class Notes:
         self.containers: list[tuple[str, Any, Any]] = []
         self.slots: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         """One name in the namespace of a class or a Python module."""
-        self.classes: dict[int, tuple[type, Any, int]] = {}
-        """By the id of its namespace: a class, that namespace and its length."""
+        self.classes: dict[int, tuple[type, Any]] = {}
+        """By the id of its namespace: a class, and that namespace."""
         self.fields: list[tuple[str, Any, str, Any]] = []
         """What `getattr` reaches in no dict: a closure's cell, a slot, a function's defaults."""
         self.arrays: list[tuple[str, np.ndarray, bytes]] = []
+
+    def leave_out(self, table: dict[str, Any], names: Collection[str]) -> None:
+        """Stop watching these entries of a module's table. The others are then watched one by one."""
+        ((_, _, old),) = (note for note in self.tables if note[1] is table)
+        self.tables = [note for note in self.tables if note[1] is not table]
+        self.slots |= {(id(table), name): (table, name, value) for name, value in old.items() if name not in names}
+
+    def count(self, value: Any) -> int:
+        """In how many places `value` was found."""
+        held: list[Collection[Any]] = [old.values() for _, old in self.attributes]
+        held += [views(old)[-1] for _, _, old in self.tables + self.containers]
+        held += [[note[-1] for note in (*self.slots.values(), *self.fields)]]
+        return sum(item is value for item in chain.from_iterable(held))
 
     def own_slots(self) -> list[tuple[Any, str, Any]]:
         """Without those of torch that were set only while the trace lasted."""
@@ -61,7 +74,7 @@ class Snapshot:
         self._values = [*chain.from_iterable(old for _, old in pairs), *(note[-1] for note in (*slots, *fields)), *_END]
         # An item may move from one list to the next, and a class that gains a method may override one.
         sized = [(views(container)[0], len(old)) for _, container, old in notes.containers]
-        sized += [(namespace, length) for _, namespace, length in notes.classes.values()]
+        sized += [(namespace, len(namespace)) for _, namespace in notes.classes.values()]
         self._sized, self._lengths = [each for each, _ in sized], [length for _, length in sized]
         self._arrays = notes.arrays
         self._weights = [(table, old) for name, table, old in tables if name in _OWNED_TABLES]

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,6 +70,8 @@ class Leaves:
             return TUPLE, kind, tuple(map(self.outline, value))
         if kind in SYMBOLIC:
             return SIZE, self._size_text(value)
+        if isinstance(value, np.generic):
+            return VALUE, kind, value, value.tobytes()
         if _slots(kind) is None:
             return OPAQUE, Identity(value)
         if id(value) in self._indices:

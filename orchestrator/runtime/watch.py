@@ -138,7 +138,7 @@ class Watch:
     def _note_class(self, kind: Any) -> None:
         if not kind.__flags__ & _IMMUTABLE_TYPE and not issubclass(kind, Tensor) and not origins.is_machinery(kind):
             namespace = vars(kind)
-            self.notes.classes[id(namespace)] = kind, namespace, len(namespace)
+            self.notes.classes[id(namespace)] = kind, namespace
             self._note_namespace(namespace)
             for base in kind.__bases__:
                 self._visit(base, "")

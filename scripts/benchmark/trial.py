@@ -56,7 +56,7 @@ def guards(model: str) -> Result:
     fast = orchestrator.compile(module)
     _check(fast(*args, **kwargs), module(*args, **kwargs))
     (binding,) = fast._engine.bindings()
-    tensors = [*args, *(kwargs[name] for name in sorted(kwargs)), *binding.captured]
+    tensors = [*args, *(kwargs[name] for name in sorted(kwargs)), *binding.plan.captured]
     calls = {"guarded": lambda: fast(*args, **kwargs), "bare": lambda: binding.executable.run("forward", tensors)}
     turns = [{name: _time(call) for name, call in calls.items()} for _ in range(300)]
     return {name: statistics.median(turn[name] for turn in turns) for name in calls}
