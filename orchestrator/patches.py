@@ -22,7 +22,7 @@ class _Patch:
                 return replacement(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        setattr(owner, name, dispatch)
+        setattr(owner, name, staticmethod(dispatch) if isinstance(self.own, staticmethod) else dispatch)
 
 
 _patches: dict[tuple[Any, str], _Patch] = {}

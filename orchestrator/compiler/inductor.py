@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch._inductor import codecache, compile_fx, config, cpp_builder, cpu_vec_isa
 from torch._inductor.codegen import cpp
+from torch._inductor.graph import GraphLowering
 
 from ..cache import targets
 from ..cache.store import Cache
@@ -87,6 +88,7 @@ def build_library(
         if lean.can_build(cpu, site.device):
             stack.enter_context(patched(codecache.AotCodeCompiler, "compile", compile_cpp))
             stack.enter_context(patched(cpp.CppKernel, "decide_parallel_depth", _small_loops_stay_serial))
+            stack.enter_context(patched(GraphLowering, "decide_layout_opt", _channels_last_if_it_pays))
         stack.enter_context(warnings.catch_warnings(action="ignore", category=FutureWarning))
         built = compile_fx.compile_fx_aot(as_module(function, inputs, len(storages)), [*inputs], config_patches=options)
         shutil.move(str(built), path)
@@ -155,6 +157,18 @@ def _small_loops_stay_serial(decide: Any, kernel: Any, *args: Any) -> Any:
     is_free = any(getattr(size, "free_symbols", None) for size in kernel.call_ranges)
     with config.patch({"cpp.dynamic_threads": is_free}):
         return decide(kernel, *args)
+
+
+def _channels_last_if_it_pays(decide: Any, module: fx.GraphModule, **kwargs: Any) -> bool:
+    """Weights are inputs, so each call reorders them. ResNet-50 loses 35% by that at batch 1, and gains 35% at 8."""
+    reordered = produced = 0
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+        weight, size = node.args[1].meta["val"], node.meta["val"].numel()
+        reordered += (
+            0 if weight.dim() != 4 or weight.is_contiguous(memory_format=torch.channels_last) else weight.numel()
+        )
+        produced += size if isinstance(size, int) else size.node.hint
+    return bool(produced >= 2 * reordered and decide(module, **kwargs))
 
 
 def _separate_outputs(graph: fx.Graph, storages: Sequence[Hashable]) -> None:
