@@ -1,6 +1,7 @@
 """How an executable was acquired."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 
 class Outcome(NamedTuple):
@@ -20,3 +21,18 @@ class Outcome(NamedTuple):
     """Tracing, building and publishing."""
     load_time: float = 0.0
     """Finding the entry, checking it and opening it."""
+
+    @classmethod
+    def timed(cls, totals: Mapping[str, float], facts: Mapping[str, Any], key: str, path: str) -> "Outcome":
+        """From a `Timer`'s totals, and the details of its `outcome` event."""
+        compiled = facts["status"] == "compiled"
+        return cls(
+            status=facts["status"],
+            key=key,
+            path=path,
+            reason=facts["reason"],
+            lock_wait=totals["lock_wait"],
+            lock_held=totals["lock_held"],
+            compile_time=totals["trace"] + totals["compile"] + totals["publish"] if compiled else 0.0,
+            load_time=totals["load"] if compiled else totals["outcome"] - totals["lock_wait"],
+        )

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,9 +62,11 @@ class Cluster:
             text=True,
         )
 
-    def add_node(self, **variables: str) -> Node:
+    def add_node(self, set_up: Callable[[Path], None] = lambda cache_dir: None, **variables: str) -> Node:
+        """`set_up` is given the node's cache folder, before any task can run there."""
         assert self._keeper.stdin and self._keeper.stdout
         cache_dir = Path(tempfile.mkdtemp(prefix="cache-", dir=self._folder))
+        set_up(cache_dir)
         print(json.dumps({"ORCHESTRATE_CACHE_DIR": str(cache_dir)} | variables), file=self._keeper.stdin, flush=True)
         id_, roots, self.address, self.dashboard = json.loads(self._keeper.stdout.readline())
         self.nodes.append(Node(id_, cache_dir, roots))

@@ -105,6 +105,7 @@ def test_a_constant_that_is_filled_in_place_starts_afresh_on_each_call():
     def function(self, x):
         out = torch.zeros(3, 2)
         row = out[1]
+        out[2].apply_(lambda value: value + 7)
         out[0] = x
         row += x * int(torch.arange(4).sum())
         return out, row.sum(), x[torch.tensor(1)]
@@ -352,6 +353,7 @@ def swallow_the_error(self, x):
         (lambda self, x: torch.rand(3, generator=self.generator), "Generator"),
         (lambda self, x: x if x.grad is None else x + 1, "reads a gradient"),
         (lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cannot be traced"),
+        (lambda self, x: x + ((zeros := torch.zeros(3)).numpy().fill(1) or zeros), "read-only"),
         (count_globally, "changes `CALLS`"),
         (count_in_attribute, "changes `count`"),
         (behave_differently_at_first, "changes `count`"),

@@ -50,7 +50,7 @@ def test_explain_names_the_line_and_both_values_and_compiles_nothing(project, or
     assert (status, json.loads(output)["jobs"][0]["ok"]) == (0, True)
     status, output = project("explain", factor=3)
     assert status == 1
-    assert f"{tmp_path}/models.py:16: cached Tensor.mul(t7, 2), got Tensor.mul(t7, 3)" in output
+    assert f"{tmp_path}/models.py:16: cached Tensor.mul(t6, 2), got Tensor.mul(t6, 3)" in output
     orchestrate.assert_compiled_once()
 
 

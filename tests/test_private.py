@@ -34,6 +34,17 @@ def test_tensor_guard(other, fits, fits_geometry):
     assert [guard(other) for guard in guards] == [fits, fits_geometry]
 
 
+@pytest.mark.skipif(not private.dict_version, reason="only Python 3.11 has it")
+def test_a_dicts_version_changes_with_an_attribute_even_in_hot_code():
+    holder, versions = type("Holder", (), {})(), set()
+    module = nn.Module()
+    for number in range(1000, 1200):
+        holder.value = number
+        with module.register_forward_hook(print):
+            versions |= {private.dict_version(vars(holder)), private.dict_version(module._forward_hooks)}
+    assert len(versions) == 400
+
+
 def test_every_mode_shows():
     contexts = [torch.no_grad(), torch.autocast("cpu"), torch.autocast("cpu", torch.float16), torch.device("meta")]
     contexts += [torch.overrides.BaseTorchFunctionMode(), torch.autograd.forward_ad.dual_level()]

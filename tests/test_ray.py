@@ -44,7 +44,7 @@ class Fleet:
 
     def replace(self, node):
         self.cluster.kill(node)
-        self.share_headers(self.cluster.add_node().cache_dir)
+        self.cluster.add_node(self.share_headers)
 
     @contextlib.contextmanager
     def extra_node(self, **variables):

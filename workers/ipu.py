@@ -40,7 +40,7 @@ def acquire(work: Work, context: Context) -> dict[str, Any]:
     """The fields of the job's Outcome. To load is to check the file, since only an IPU program can open it."""
     cache = Cache()
     timer = Timer(cache)
-    with timer.phase("outcome", status=None, reason=None, cause=None, saved=None) as facts, _script(work.job) as ask:
+    with timer.outcome() as facts, _script(work.job) as ask:
         with timer.phase("lookup"):
             details = _describe(work.job, ask)
             timer.key = key = digest(details["parts"])
@@ -50,7 +50,6 @@ def acquire(work: Work, context: Context) -> dict[str, Any]:
                 with timer.phase("load") if seen else contextlib.nullcontext():
                     entry = cache.entry(key)
                 if entry:
-                    facts.update(status="loaded", reason=None, cause=None, saved=entry.compile_time)
                     break
                 facts["cause"], facts["reason"] = _explain(cache, details)
             except Damaged as damage:
@@ -61,21 +60,11 @@ def acquire(work: Work, context: Context) -> dict[str, Any]:
                     continue  # Another process has published it, and its checksum can wait until the lock is free.
                 context.tell("compiling")
                 entry = _compile(cache, key, details, ask, timer)
-            facts["status"] = "compiled"
             with contextlib.suppress(OSError):
                 upkeep.enforce_cap(cache, keep=key)
             break
-    totals = timer.totals
-    return Outcome(
-        status=facts["status"],
-        key=key,
-        path=str(entry.folder / EXECUTABLE),
-        reason=facts["reason"],
-        lock_wait=totals["lock_wait"],
-        lock_held=totals["lock_held"],
-        compile_time=totals["compile"] + totals["publish"],
-        load_time=totals["load"],
-    )._asdict()
+        timer.settle(facts, entry.compile_time)
+    return Outcome.timed(timer.totals, facts, key, str(entry.folder / EXECUTABLE))._asdict()
 
 
 def summarise(work: Work, context: Context) -> dict[str, Any]:

@@ -12,14 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ..patches import patched
-from . import checkpoints
+from . import checkpoints, operators
 from .faults import Faults
 from .graph import Graph, Input, Operation, encode_constant, flatten, name_of
 from .symbols import Symbols
@@ -193,9 +191,15 @@ class Tracer(TorchDispatchMode):
         for index, real in enumerate(reals):
             if id(real) not in self._twins:
                 with self.paused(), self.symbols.fake_mode:
-                    fake = fakes[index] if fakes else self._spell_out(real)
+                    fake = fakes[index] if fakes else self.spell_out(real)
                 self._twins[id(real)] = real, fake
                 self._values[id(fake)] = real
+
+    def catch_up(self, real: Tensor) -> None:
+        """Give a constant's twin the values that the constant was given by a call which could not be traced."""
+        with self.paused(), self.symbols.fake_mode:
+            self.emit(aten.copy_.default, self.twin(real), self.spell_out(real))
+        self._writes.pop()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -213,7 +217,7 @@ class Tracer(TorchDispatchMode):
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.lift_fresh.default and not self.is_fake(args[0]):
-            return self._spell_out(args[0])
+            return self.spell_out(args[0])
         if torch.is_inference_mode_enabled():  # There, composite operators arrive whole.
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -222,32 +226,13 @@ class Tracer(TorchDispatchMode):
         if func is aten._local_scalar_dense.default and self._has_value(args[0]):
             with self.paused():
                 return self._values[id(args[0])].item()
-        if func.overloadpacket is aten._assert_async:
-            return self.faults.require(args[0], args[1] if args[1:] else "an assertion failed")
-        if func is aten._is_all_true.default:  # Only to validate, as torch.distributions does.
-            self.faults.require(args[0], "an argument is not valid, such as a distribution's")
-            with self.paused():
-                true = torch.ones((), dtype=torch.bool, device=args[0].device)
-            return self._spell_out(true)
-        if func.overloadpacket is aten._linalg_check_errors:  # It returns nothing, so Inductor may drop it.
-            return self.faults.require(self.emit(aten.eq.Scalar, args[0], 0), f"{args[1]} failed on this matrix")
-        if func.overloadpacket in (aten.squeeze, aten.squeeze_):
-            _note_squeezed_sizes(*args)
-        if func is aten.slice.Tensor and torch.__version__ < "2.13":
-            _note_slice_bounds(*args, **kwargs)
         if func.overloadpacket in (aten.as_strided, aten.as_strided_, aten.as_strided_scatter):
             self._strided.add(storage_of(args[0]))
-        if torch.Tag.inplace_view in func.tags and self.name_of(args[0]).startswith("source"):
+        if torch.Tag.inplace_view in func.tags and self.source_index(args[0]) is not None:
             raise Untraceable(f"it changes the shape of an input or a weight in place, with {func}")
         if torch.get_default_dtype() is not self._default_dtype:
             raise Untraceable("it changes the default dtype")
-        if func.namespace == "aten":
-            self.faults.make_safe(func, args, kwargs)
-        result = self.emit(func, *args, **kwargs)
-        if func is aten.cat.default and sum(not statically_known_true(part.numel() == 0) for part in args[0]) == 1:
-            # Inductor drops such a cat, and with it the layout that later views rely on.
-            return self.emit(aten.clone.default, result, memory_format=suggest_memory_format(result))
-        return result
+        return operators.emit_faithfully(self, func, args, kwargs)
 
     def emit(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
         """Add one operation. The tracer itself must not be listening."""
@@ -255,7 +240,7 @@ class Tracer(TorchDispatchMode):
         self._draws += draws
         encoded = self._encode([*args]), {key: self._encode(value) for key, value in kwargs.items()}
         result = operator(*args, **kwargs)
-        self._writes += map(storage_of, _written(operator, args, kwargs))
+        self._writes += map(storage_of, operators.written(operator, args, kwargs))
         names: list[str | None] = []
         for item in flatten(result):
             is_new = isinstance(item, Tensor) and id(item) not in self._names
@@ -303,7 +288,7 @@ class Tracer(TorchDispatchMode):
         self._fakes[name] = fake
         return fake
 
-    def _spell_out(self, real: Tensor) -> Tensor:
+    def spell_out(self, real: Tensor) -> Tensor:
         """A twin whose value is part of the graph."""
         with self.paused():
             content = real.item() if real.dim() == 0 else encode_constant(real) if real.numel() else 0
@@ -338,31 +323,3 @@ class Tracer(TorchDispatchMode):
 def storage_of(fake: Tensor) -> int:
     identity: int = fake.untyped_storage()._cdata
     return identity
-
-
-def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    schema = operator._schema
-    values = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
-    names = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
-    if "batch_norm" in schema.name and "backward" not in schema.name and values.get("training"):
-        names += ["running_mean", "running_var"]  # Its schema does not say so.
-    return [tensor for tensor in tree_leaves([values.get(name) for name in names]) if isinstance(tensor, Tensor)]
-
-
-def _note_squeezed_sizes(tensor: Tensor, axes: int | list[int] | None = None) -> None:
-    """Squeezing is the one operation that differs at size 1 and notes no condition. Asking notes it."""
-    if tensor.dim():
-        for axis in range(tensor.dim()) if axes is None else flatten(axes):
-            if not statically_known_true(tensor.shape[axis] != 1):
-                bool(tensor.shape[axis] == 1)
-
-
-def _note_slice_bounds(tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
-    """Older releases give up on a slice unless they know on which side of a free size its bounds lie."""
-    size, bounds = tensor.shape[dim], []
-    for bound, default in ((start, 0), (end, size)):
-        if bound is None or statically_known_true(bound == sys.maxsize):
-            bounds.append(default)
-        else:
-            bounds.append(min(bound, size) if bound >= 0 else max(bound + size, 0))
-    bool(bounds[1] >= bounds[0])

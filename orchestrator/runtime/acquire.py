@@ -25,36 +25,19 @@ def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executa
     lookup = Lookup(request, loaded, timer)
     if (match := lookup.find_loaded()) and isinstance(match.source, Executable):
         return match.source, match, None
-    with timer.phase("outcome", status=None, reason=None, cause=None, saved=None) as facts:
+    with timer.outcome() as facts:
         executable, match = _find_or_compile(lookup, timer, facts)
         if (match.bucket, match.recording) not in executable.recordings:
             executable.recordings.append((match.bucket, match.recording))
         if executable.key in loaded or executable.is_promise:
             return executable, match, None
-        note_status(timer, facts, executable.entry)
+        timer.settle(facts, executable.entry.compile_time)
     return executable, match, outcome_of(timer, facts, executable.entry)
 
 
-def note_status(timer: Timer, facts: dict[str, Any], entry: Entry) -> None:
-    """Fill in the details of the `outcome` event."""
-    if "compile" in timer.totals:
-        facts["status"] = "compiled"
-    else:
-        facts.update(status="loaded", reason=None, cause=None, saved=entry.compile_time)
-
-
 def outcome_of(timer: Timer, facts: dict[str, Any], entry: Entry) -> Outcome:
-    totals, compiled = timer.totals, facts["status"] == "compiled"
-    return Outcome(
-        status=facts["status"],
-        key=entry.key,
-        path=str(entry.folder / entry.details["libraries"].get("forward", "")),  # A model may compute nothing.
-        reason=facts["reason"],
-        lock_wait=totals["lock_wait"],
-        lock_held=totals["lock_held"],
-        compile_time=totals["trace"] + totals["compile"] + totals["publish"] if compiled else 0.0,
-        load_time=totals["load"] if compiled else totals["outcome"] - totals["lock_wait"],
-    )
+    library = entry.details["libraries"].get("forward", "")  # A model may compute nothing.
+    return Outcome.timed(timer.totals, facts, entry.key, str(entry.folder / library))
 
 
 def _find_or_compile(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> tuple[Executable, Match]:

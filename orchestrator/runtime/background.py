@@ -21,7 +21,7 @@ from ..errors import CacheError, Damaged, Error
 from ..outcome import Outcome
 from ..timing.log import Timer, logger
 from . import draft as drafts
-from .acquire import note_status, outcome_of
+from .acquire import outcome_of
 from .draft import Draft
 from .executable import Executable
 from .replay import Recording
@@ -76,7 +76,7 @@ def fulfil(draft: Draft, cache: Cache, reason: str) -> Outcome:
         from ..cache.remote import connect
 
         remote = connect(cache)
-    with timer.phase("outcome", status=None, reason=reason, cause=None, saved=None) as facts:
+    with timer.outcome(reason) as facts:
         with (
             lock.held(cache, draft.lock, timer),
             remote.held(draft.lock, timer) if remote else contextlib.nullcontext(),
@@ -89,7 +89,7 @@ def fulfil(draft: Draft, cache: Cache, reason: str) -> Outcome:
                 raise CacheError(f"the cache {cache.root} cannot be written")
             drafts.point(draft, cache, entry, remote)
         upkeep.enforce_cap(cache, keep=entry.key)
-        note_status(timer, facts, entry)
+        timer.settle(facts, entry.compile_time)
     return outcome_of(timer, facts, entry)
 
 

@@ -182,6 +182,8 @@ class Listener(torch.overrides.TorchFunctionMode):
         self._counts[prefix] += 1
 
     def _name_constants(self, result: Any) -> None:
+        if isinstance(result, np.ndarray):  # It shares a constant's memory, and a write through it would go unseen.
+            result.flags.writeable = False
         for tensor in tensors_in(result):
             if id(tensor) not in self._names:
                 self._name_new(tensor, "c")

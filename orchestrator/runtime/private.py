@@ -17,6 +17,8 @@ without_function_modes = torch._C.DisableTorchFunction
 without_autocast = torch._C._DisableAutocast
 forward_grad_is_on = torch._C._is_fwd_grad_enabled
 function_mode_count = torch._C._len_torch_function_stack
+# Changes whenever a dict does. Python keeps this itself only before 3.12.
+dict_version: Any = vars(torch._C._dynamo.guards)["dict_version"] if sys.version_info < (3, 12) else None
 Operator = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")

@@ -120,23 +120,19 @@ class Recorder(Listener):
             tracer.check_function_arguments(given)
         layouts = [*map(tracer.layout_of, given)]
         fake_args, fake_kwargs = replace((args, kwargs), Tensor, tracer.twin)
-        mark = tracer.mark()
+        mark, was_traced = tracer.mark(), True
         try:
             fake = func(*fake_args, **fake_kwargs)
         except Exception as error:
             if not constant or tracer.drew_since(mark) or isinstance(error, Untraceable):
                 raise
-            fake = None  # It needs values, which constants have.
+            fake, was_traced = None, False  # It needs values, which constants have.
         if (
             function.short_name == "one_hot" and not constant
         ):  # Before 2.13 it checks its labels only when they are real.
             tracer.check_labels(tracer.twin(given[0]), fake.shape[-1])
         if constant and not tracer.drew_since(mark):
-            with tracer.paused():
-                state = torch.get_rng_state() if fake is None and given else None
-                result = func(*args, **kwargs)
-                if state is not None and not torch.equal(state, torch.get_rng_state()):
-                    raise Untraceable("it draws random numbers in a way that needs the values in a tensor")
+            result = self._run_constant(func, args, kwargs, was_traced)
             tracer.pair_constants([*tensors_in(result)], [*tensors_in(fake)], mark)
             self._name_constants(result)
             self.steps.append(Step(text, [], RUN))
@@ -147,6 +143,20 @@ class Recorder(Listener):
         result = replace(fake, Tensor, lambda tensor: originals.get(id(tensor), tensor))
         self.steps.append(Step(text, expressions, self._outline(result)))
         self._note_computation(text)
+        return result
+
+    def _run_constant(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], was_traced: bool) -> Any:
+        """Where the call could not be traced, the graph must learn in another way all that it did."""
+        with self._tracer.paused():
+            if was_traced:
+                return func(*args, **kwargs)
+            state, before = torch.get_rng_state(), [(tensor, tensor.clone()) for tensor in tensors_in((args, kwargs))]
+            result = func(*args, **kwargs)
+            if not torch.equal(state, torch.get_rng_state()):
+                raise Untraceable("it draws random numbers in a way that needs the values in a tensor")
+            changed = [tensor for tensor, old in before if not torch.equal(tensor, old)]
+        for tensor in changed:
+            self._tracer.catch_up(tensor)
         return result
 
     def _outline(self, result: Any) -> Any:
@@ -177,6 +187,8 @@ class Recorder(Listener):
                 extras = gradients.trace_backward(tracer, outputs)
             self.graph = tracer.finish(outputs, extras)
         self.doubt = self.doubt or tracer.doubt
+        if len(tracer.captured) != len(self.captured):
+            self.doubt = self.doubt or "torch is handed some of its tensors out of sight"
         self.path = tracer.symbols.path()
         self.captured = tracer.captured
         self.consulted |= {id(tensor): tensor for tensor in self.captured}

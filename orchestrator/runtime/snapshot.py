@@ -60,37 +60,31 @@ class Notes:
 
 class Snapshot:
     def __init__(self, notes: Notes) -> None:
-        self._empty = [table for _, table, old in notes.tables if not old]
-        tables = [(name, table, old) for name, table, old in notes.tables if old]
-        pairs: list[tuple[Collection[Any], Collection[Any]]] = [
-            (now.values(), old.values()) for now, old in notes.attributes
-        ]
-        for _, container, old in tables + notes.containers:
-            pairs += zip(views(container), views(old), strict=True)
+        self._modules = _Dicts(notes)
+        pairs = [pair for _, now, old in notes.containers for pair in zip(views(now), views(old), strict=True)]
         slots, fields = notes.own_slots(), [field for field in notes.fields if field[3] is not ABSENT]
         self._views = [view for view, _ in pairs]
         self._getters, self._names = [owner.get for owner, _, _ in slots], [name for _, name, _ in slots]
         self._owners, self._fields = [field[1] for field in fields], [field[2] for field in fields]
-        self._values = [*chain.from_iterable(old for _, old in pairs), *(note[-1] for note in (*slots, *fields)), *_END]
+        self._values = [*chain.from_iterable(old for _, old in pairs), *(note[-1] for note in (*slots, *fields))]
         # An item may move from one list to the next, and a class that gains a method may override one.
         sized = [(views(container)[0], len(old)) for _, container, old in notes.containers]
         sized += [(namespace, len(namespace)) for _, namespace in notes.classes.values()]
         self._sized, self._lengths = [each for each, _ in sized], [length for _, length in sized]
         self._arrays = notes.arrays
-        self._weights = [(table, old) for name, table, old in tables if name in _OWNED_TABLES]
+        self._weights = [(table, old) for name, table, old in notes.tables if old and name in _OWNED_TABLES]
 
     def holds(self) -> bool:
         present = chain(
             chain.from_iterable(self._views),
             map(call, self._getters, self._names),
             map(getattr, self._owners, self._fields),
-            _END,
         )
         try:
             return (
-                all(map(is_, present, self._values))
-                and not any(self._empty)
+                self._modules.hold()
                 and [*map(len, self._sized)] == self._lengths
+                and all(map(is_, present, self._values))
                 and (not self._arrays or all(array.tobytes() == content for _, array, content in self._arrays))
             )
         except (AttributeError, RuntimeError, ValueError):  # A field was deleted, or another thread resized a dict.
@@ -103,11 +97,33 @@ class Snapshot:
     def can_stand_for(self, other: "Snapshot") -> bool:
         """Whether this checks what `other` does, so that the calls of many shapes can share one."""
         return (
-            (self._names, self._fields, self._lengths, len(self._empty), len(self._arrays))
-            == (other._names, other._fields, other._lengths, len(other._empty), len(other._arrays))
-            and all(map(is_, self._values, other._values))
+            (self._names, self._fields, self._lengths, len(self._arrays))
+            == (other._names, other._fields, other._lengths, len(other._arrays))
+            and all(map(is_, self._values + self._modules.values, other._values + other._modules.values))
             and self.holds()
         )
+
+
+class _Dicts:
+    """The attributes and tables, which are most of what is watched."""
+
+    def __init__(self, notes: Notes) -> None:
+        pairs = notes.attributes + [(table, old) for _, table, old in notes.tables]
+        self._dicts = [now for now, _ in pairs]
+        self._empty = [now for now, old in pairs if not old]
+        self._views = [*(view for now, old in pairs if old for view in views(now)), _END]
+        self.values = [*(item for _, old in pairs for view in views(old) for item in view), *_END]
+        self._versions: list[int] | None = None
+
+    def hold(self) -> bool:
+        # A call has pushed all this out of the CPU's caches, so reading one word of each dict halves the whole check.
+        versions = private.dict_version and [*map(private.dict_version, self._dicts)]
+        if versions and versions == self._versions:
+            return True
+        if any(self._empty) or not all(map(is_, chain.from_iterable(self._views), self.values)):
+            return False
+        self._versions = versions
+        return True
 
 
 def views(container: Any) -> tuple[Collection[Any], ...]:

@@ -73,6 +73,17 @@ class Timer:
         if level := settings.log_level():
             show_on_stderr(level)
 
+    def outcome(self, reason: str | None = None) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        """The phase that spans the others."""
+        return self.phase("outcome", status=None, reason=reason, cause=None, saved=None)
+
+    def settle(self, facts: dict[str, Any], compile_time: float) -> None:
+        """Fill in the outcome's details, once there is an entry. `compile_time` is the entry's."""
+        if "compile" in self.totals:
+            facts["status"] = "compiled"
+        else:
+            facts.update(status="loaded", reason=None, cause=None, saved=compile_time)
+
     @contextlib.contextmanager
     def phase(self, name: str, **details: Any) -> Iterator[dict[str, Any]]:
         """Time the block. It may add to the details that it is given."""
