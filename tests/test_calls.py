@@ -345,6 +345,7 @@ def swallow_the_error(self, x):
         (lambda self, x: x if x.sum() > 0 else -x, "needs the values"),
         (lambda self, x: x[x > 0], "needs the values"),
         (lambda self, x: torch.tensor(x.tolist()), "needs the values"),
+        (lambda self, x: x.clone().apply_(abs), "needs the values"),
         (swallow_the_error, "needs the values"),
         (lambda self, x: x if random.random() < 2 else -x, "random generator"),
         (lambda self, x: x * np.random.rand(), "random generator"),

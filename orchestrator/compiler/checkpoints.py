@@ -15,6 +15,8 @@ from ..patches import patched
 if TYPE_CHECKING:
     from .tracer import Tracer
 
+_GENERATOR = f"_checkpoint_without_reentrant_generator{'_impl' * (torch.__version__ >= '2.14')}"
+
 
 @contextlib.contextmanager
 def inlined(tracer: "Tracer") -> Iterator[None]:
@@ -40,7 +42,7 @@ def inlined(tracer: "Tracer") -> Iterator[None]:
             return function(*args)
 
     with (
-        patched(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", non_reentrant),
+        patched(torch.utils.checkpoint, _GENERATOR, non_reentrant),
         patched(torch.utils.checkpoint.CheckpointFunction, "apply", reentrant),
     ):
         yield

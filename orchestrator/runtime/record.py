@@ -19,12 +19,14 @@ from .listener import RUN, Function, Listener, Step, replace, tensors_in
 from .observe import PARTS_HINT, Observation, observe
 from .request import Request
 
+# These read a tensor's memory without asking the dispatcher, which on a fake tensor can be a signal.
+_RAW = ("numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_", "map2_")
 _REFUSED = {
     "set data": "assigns `.data`; use `copy_`",
     "backward": "calls backward(); use torch.autograd.grad or orchestrator.compile_step",
     "Tensor.grad.__get__": "reads a gradient; use torch.autograd.grad",
     "data_ptr": "asks for a tensor's address",
-    **dict.fromkeys(("numpy", "tolist", "__array__", "__dlpack__"), "needs the values in a tensor"),
+    **dict.fromkeys(_RAW, "needs the values in a tensor"),
 }
 
 
@@ -120,9 +122,9 @@ class Recorder(Listener):
             tracer.check_function_arguments(given)
         layouts = [*map(tracer.layout_of, given)]
         fake_args, fake_kwargs = replace((args, kwargs), Tensor, tracer.twin)
-        mark, was_traced = tracer.mark(), True
+        mark, was_traced = tracer.mark(), function.short_name not in _RAW
         try:
-            fake = func(*fake_args, **fake_kwargs)
+            fake: Any = func(*fake_args, **fake_kwargs) if was_traced else None
         except Exception as error:
             if not constant or tracer.drew_since(mark) or isinstance(error, Untraceable):
                 raise

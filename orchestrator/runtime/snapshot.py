@@ -4,6 +4,7 @@ Walking a model's modules costs 6% of a call to MiniLM. So everything is laid ou
 identity at C speed.
 """
 
+import gc
 from collections.abc import Collection
 from itertools import chain
 from operator import call, is_
@@ -14,7 +15,6 @@ import numpy as np
 from . import private
 
 ABSENT: Any = object()
-_END = (object(),)  # Makes a change of length show as a change of value.
 _OWNED_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE)
 
 
@@ -60,30 +60,21 @@ class Notes:
 
 class Snapshot:
     def __init__(self, notes: Notes) -> None:
-        self._modules = _Dicts(notes)
-        pairs = [pair for _, now, old in notes.containers for pair in zip(views(now), views(old), strict=True)]
-        slots, fields = notes.own_slots(), [field for field in notes.fields if field[3] is not ABSENT]
-        self._views = [view for view, _ in pairs]
-        self._getters, self._names = [owner.get for owner, _, _ in slots], [name for _, name, _ in slots]
+        self._dicts = _Dicts(notes)
+        sequences = [(now, old) for _, now, old in notes.containers if not isinstance(now, dict)]
+        fields = [field for field in notes.fields if field[3] is not ABSENT]
+        self._sequences, self._lengths = [now for now, _ in sequences], [len(old) for _, old in sequences]
         self._owners, self._fields = [field[1] for field in fields], [field[2] for field in fields]
-        self._values = [*chain.from_iterable(old for _, old in pairs), *(note[-1] for note in (*slots, *fields))]
-        # An item may move from one list to the next, and a class that gains a method may override one.
-        sized = [(views(container)[0], len(old)) for _, container, old in notes.containers]
-        sized += [(namespace, len(namespace)) for _, namespace in notes.classes.values()]
-        self._sized, self._lengths = [each for each, _ in sized], [length for _, length in sized]
+        self._values = [*chain.from_iterable(old for _, old in sequences), *(field[3] for field in fields)]
         self._arrays = notes.arrays
         self._weights = [(table, old) for name, table, old in notes.tables if old and name in _OWNED_TABLES]
 
     def holds(self) -> bool:
-        present = chain(
-            chain.from_iterable(self._views),
-            map(call, self._getters, self._names),
-            map(getattr, self._owners, self._fields),
-        )
+        present = chain(chain.from_iterable(self._sequences), map(getattr, self._owners, self._fields))
         try:
             return (
-                self._modules.hold()
-                and [*map(len, self._sized)] == self._lengths
+                self._dicts.hold()
+                and [*map(len, self._sequences)] == self._lengths
                 and all(map(is_, present, self._values))
                 and (not self._arrays or all(array.tobytes() == content for _, array, content in self._arrays))
             )
@@ -96,31 +87,43 @@ class Snapshot:
 
     def can_stand_for(self, other: "Snapshot") -> bool:
         """Whether this checks what `other` does, so that the calls of many shapes can share one."""
+        mine, theirs = (each._values + each._dicts.values for each in (self, other))
         return (
-            (self._names, self._fields, self._lengths, len(self._arrays))
-            == (other._names, other._fields, other._lengths, len(other._arrays))
-            and all(map(is_, self._values + self._modules.values, other._values + other._modules.values))
+            (len(mine), self._dicts.names, self._fields, self._lengths, len(self._arrays))
+            == (len(theirs), other._dicts.names, other._fields, other._lengths, len(other._arrays))
+            and all(map(is_, mine, theirs))
             and self.holds()
         )
 
 
 class _Dicts:
-    """The attributes and tables, which are most of what is watched."""
+    """Attributes, tables, globals and classes, which are most of what is watched."""
 
     def __init__(self, notes: Notes) -> None:
-        pairs = notes.attributes + [(table, old) for _, table, old in notes.tables]
-        self._dicts = [now for now, _ in pairs]
-        self._empty = [now for now, old in pairs if not old]
-        self._views = [*(view for now, old in pairs if old for view in views(now)), _END]
-        self.values = [*(item for _, old in pairs for view in views(old) for item in view), *_END]
+        pairs = notes.attributes + [
+            (now, old) for _, now, old in notes.tables + notes.containers if isinstance(now, dict)
+        ]
+        slots, classes = notes.own_slots(), [namespace for _, namespace in notes.classes.values()]
+        self._views = [view for now, old in pairs if old for view in views(now)]
+        self._getters, self.names = [owner.get for owner, _, _ in slots], [name for _, name, _ in slots]
+        self.values = [
+            *(item for _, old in pairs for view in views(old) for item in view),
+            *(slot[2] for slot in slots),
+        ]
+        # A class that gains a method may override one.
+        self._sized = [dict.keys(now) for now, _ in pairs] + classes
+        self._lengths = [len(old) for _, old in pairs] + [*map(len, classes)]
+        namespaces = {id(owner): owner for owner, _, _ in slots if isinstance(owner, dict)}
+        self._all = [*(now for now, _ in pairs), *namespaces.values(), *gc.get_referents(*classes)]
         self._versions: list[int] | None = None
 
     def hold(self) -> bool:
-        # A call has pushed all this out of the CPU's caches, so reading one word of each dict halves the whole check.
-        versions = private.dict_version and [*map(private.dict_version, self._dicts)]
+        # A call has pushed all this out of the CPU's caches, so reading one word of each dict is far quicker.
+        versions = private.dict_version and [*map(private.dict_version, self._all)]
         if versions and versions == self._versions:
             return True
-        if any(self._empty) or not all(map(is_, chain.from_iterable(self._views), self.values)):
+        present = chain(chain.from_iterable(self._views), map(call, self._getters, self.names))
+        if [*map(len, self._sized)] != self._lengths or not all(map(is_, present, self.values)):
             return False
         self._versions = versions
         return True

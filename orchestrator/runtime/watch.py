@@ -196,6 +196,8 @@ def _parts(value: Any) -> Iterable[Any]:
         return [*value]
     if kind is MethodType:
         return value.__func__, value.__self__
+    if kind is BuiltinFunctionType:  # As `Function.apply` is, from torch 2.14.
+        return (value.__self__,)
     if kind is functools.partial:
         return value.func, value.args, value.keywords
     if kind in (staticmethod, classmethod):
