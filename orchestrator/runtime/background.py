@@ -14,6 +14,7 @@ from pathlib import Path
 
 from .. import settings
 from ..cache import lock, upkeep
+from ..cache.remote import connect
 from ..cache.store import Cache, digest
 from ..compiler import toolchain
 from ..compiler.graph import Graph
@@ -71,11 +72,7 @@ def fulfil_file(path: Path, cache: Cache) -> Outcome:
 def fulfil(draft: Draft, cache: Cache, reason: str) -> Outcome:
     """The second half of `acquire`, for a graph that was traced already."""
     timer = Timer(cache, draft.contents["model"])
-    timer.key, remote = draft.key, None
-    if settings.environment("REMOTE"):
-        from ..cache.remote import connect
-
-        remote = connect(cache)
+    timer.key, remote = draft.key, connect(cache)
     with timer.outcome(reason) as facts:
         with (
             lock.held(cache, draft.lock, timer),

@@ -57,7 +57,7 @@ class Binding:
         inputs = [*map(tensors.__getitem__, self._order)]
         if not self._inputs_fit(*inputs) or (self.is_free and not self.covers(inputs)):
             return False
-        return self.snapshot.holds() and self._weights_fit(*self._consulted) and self.can_lay_out(inputs)
+        return self.is_current() and self.can_lay_out(inputs)
 
     def is_current(self) -> bool:
         """Whether the model is as it was."""
