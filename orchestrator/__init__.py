@@ -7,24 +7,24 @@ from .errors import CacheError, CacheMiss, CompileError, Error, IndexOutOfRange,
 from .outcome import Outcome
 
 if TYPE_CHECKING:
+    from .api.module import compile
+    from .api.step import compile_step
+    from .api.summary import summary
     from .coordinator.compile_all import Result, compile_all
     from .example import Example
+    from .export.load import load
     from .job import Job
-    from .runtime.loaded import load
-    from .runtime.module import compile
-    from .runtime.step import compile_step
-    from .runtime.summary import summary
 
 # Imported on first use, so that the command starts without torch and a hit pays only for what it calls.
 _HOMES = {
     "Example": ".example",
     "Job": ".job",
     "Result": ".coordinator.compile_all",
-    "compile": ".runtime.module",
+    "compile": ".api.module",
     "compile_all": ".coordinator.compile_all",
-    "compile_step": ".runtime.step",
-    "load": ".runtime.loaded",
-    "summary": ".runtime.summary",
+    "compile_step": ".api.step",
+    "load": ".export.load",
+    "summary": ".api.summary",
 }
 
 __all__ = [

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterator
 from importlib import import_module
 
-from ..patches import patched
-from .toolchain import warm_up
+from ..compat.patches import patched
+from .build.toolchain import warm_up
 
 __all__ = ["exclusive", "preload", "warm_up"]
 
@@ -42,6 +42,6 @@ def exclusive() -> Iterator[None]:
 def preload() -> None:
     """Import all that a compile needs, so that forked workers share the cost. It starts no thread."""
     with exclusive():
-        for module in ("tracer", "build"):
+        for module in ("trace.tracer", "build.entry"):
             import_module(f".{module}", __name__)
-        import_module(".inductor", __name__).preload()
+        import_module(".build.inductor", __name__).preload()

@@ -31,4 +31,4 @@ def collected(command: Sequence[str], cache_dir: settings.PathLike | None) -> It
 
 def _work(path: Path) -> Work:
     model = path.name.rsplit(".", 2)[0]
-    return Work("orchestrator.workers.draft:build", Job(factory="", name=model), 0, {"path": str(path)})
+    return Work("orchestrator.workers.tasks.draft:build", Job(factory="", name=model), 0, {"path": str(path)})

@@ -61,11 +61,11 @@ def refuse_unknown_keys(table: dict[str, Any], known: Sequence[str]) -> None:
 
 def task_of(job: Job) -> str:
     """The task that compiles `job`."""
-    return f"orchestrator.workers.{'ipu' if job.backend == 'poptorch' else 'acquire'}:acquire"
+    return f"orchestrator.workers.{'ipu.tasks' if job.backend == 'poptorch' else 'tasks.acquire'}:acquire"
 
 
 def summary_task_of(job: Job) -> str:
-    return f"orchestrator.workers.{'ipu' if job.backend == 'poptorch' else 'summarise'}:summarise"
+    return f"orchestrator.workers.{'ipu.tasks' if job.backend == 'poptorch' else 'tasks.summarise'}:summarise"
 
 
 def expand(jobs: Sequence[Job], task: str, arguments: dict[str, Any] | None = None) -> list[Work]:

@@ -148,7 +148,7 @@ def _template(flags: list[str], environment: dict[str, str], observer: Observer)
         with theirs, lifeline:
             descriptors = (theirs.fileno(), lifeline.fileno())
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "orchestrator.workers.template", *map(str, descriptors), *flags],
+                [sys.executable, "-P", "-m", "orchestrator.workers.process.template", *map(str, descriptors), *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -19,7 +19,7 @@ def command(jobs: list[Job], procs: int | None, cache_dir: Path | None, as_json:
 
     It compiles nothing. The jobs are chosen as for `compile`. Exit 1 if any would miss.
     """
-    return run_checks("orchestrator.workers.checks:explain", {}, _describe, jobs, procs, cache_dir, as_json)
+    return run_checks("orchestrator.workers.tasks.checks:explain", {}, _describe, jobs, procs, cache_dir, as_json)
 
 
 def _describe(result: dict[str, Any]) -> list[str]:

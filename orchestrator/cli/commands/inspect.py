@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import click
 import msgspec
 
+from ...api.layers import DEPTH, Summary, of_stored, shapes_text
 from ...cache import survey
 from ...cache.store import ENTRY_FILE, Cache, describe_entry
 from ...coordinator import pool
 from ...coordinator.jobs import expand, summary_task_of
 from ...errors import CacheError, UsageError
 from ...job import Job
-from ...layers import DEPTH, Summary, of_stored, shapes_text
 from ...timing.tables import seconds
 from .. import options
 from ..progress import one_line, print_failures, showing

@@ -29,7 +29,7 @@ def command(
     on a mismatch, or if a job is not in the cache.
     """
     arguments = {"modules": [name.strip() for name in modules.split(",") if name.strip()], "tolerance": tolerance}
-    return run_checks("orchestrator.workers.checks:verify", arguments, _describe, jobs, procs, cache_dir, as_json)
+    return run_checks("orchestrator.workers.tasks.checks:verify", arguments, _describe, jobs, procs, cache_dir, as_json)
 
 
 def _describe(result: dict[str, Any]) -> list[str]:

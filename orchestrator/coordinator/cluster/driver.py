@@ -19,7 +19,7 @@ from ray.exceptions import RayError
 
 from ... import settings
 from ...cache import targets
-from ...cache.served import Served
+from ...cache.remote.served import Served
 from ...cache.store import Cache, describe_entry
 from ...errors import Damaged, Error, UsageError
 from ...job import Reply, Work

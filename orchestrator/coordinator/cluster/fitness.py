@@ -25,7 +25,7 @@ class Facts(NamedTuple):
 
 def facts(has_gpus: bool = False) -> Facts:
     """This machine's. It imports no torch, which would take seconds."""
-    sources = (path for part in ("cache", "compiler", "runtime") for path in (_PACKAGE / part).glob("*.py"))
+    sources = (path for path in _PACKAGE.rglob("*.py") if not path.is_relative_to(_PACKAGE / "workers"))
     return Facts(
         torch=_torch_build(),
         orchestrate=digest([checksum(path) for path in sorted(sources)])[:6],

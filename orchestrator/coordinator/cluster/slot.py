@@ -15,7 +15,8 @@ import ray
 from ray.exceptions import RayError
 
 from ... import settings
-from ...cache import relay, upkeep
+from ...cache import upkeep
+from ...cache.remote import relay
 from ...cache.store import Cache
 from ...job import Reply, Work
 from .. import pool

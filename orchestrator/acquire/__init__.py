@@ -1,0 +1,1 @@
+"""Getting an executable: key, look up, lock, build, publish and open."""

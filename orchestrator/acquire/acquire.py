@@ -1,0 +1,128 @@
+"""Acquiring an executable: look up, lock, look again, compile, publish, load. The library and the workers call this."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .. import settings
+from ..arguments import sizes
+from ..arguments.call import sizes_in
+from ..cache.store import Entry
+from ..errors import CacheMiss, CompileError, CompilerMissing, Damaged
+from ..outcome import Outcome
+from ..timing.log import Timer, logger
+from .executable import Executable
+from .lookup import Lookup, Match
+from .request import Request
+
+if TYPE_CHECKING:
+    from .draft import Draft
+
+
+def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executable, Match, Outcome | None]:
+    """There is no outcome if the executable is among those `loaded` already, or is only promised."""
+    timer = Timer(request.config.cache, type(request.model).__name__)
+    lookup = Lookup(request, loaded, timer)
+    if (match := lookup.find_loaded()) and isinstance(match.source, Executable):
+        return match.source, match, None
+    with timer.outcome() as facts:
+        executable, match = _find_or_compile(lookup, timer, facts)
+        if (match.bucket, match.recording) not in executable.recordings:
+            executable.recordings.append((match.bucket, match.recording))
+        if executable.key in loaded or executable.is_promise:
+            return executable, match, None
+        timer.settle(facts, executable.entry.compile_time)
+    return executable, match, outcome_of(timer, facts, executable.entry)
+
+
+def outcome_of(timer: Timer, facts: dict[str, Any], entry: Entry) -> Outcome:
+    library = entry.details["libraries"].get("forward", "")  # A model may compute nothing.
+    return Outcome.timed(timer.totals, facts, entry.key, str(entry.folder / library))
+
+
+def _find_or_compile(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> tuple[Executable, Match]:
+    request = lookup.request
+    while True:
+        match = lookup.find()
+        if not match and not lookup.remote and settings.environment("REMOTE"):
+            from ..cache.remote import connect
+
+            lookup.remote = connect(request.config.cache)
+            match = lookup.find() if lookup.has_news() else None
+        if match := match or _after_a_miss(lookup, timer, facts):
+            with contextlib.suppress(Damaged):  # It was pruned a moment ago.
+                return _open(match.source, request, timer), match
+
+
+def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match | None:
+    """None means that another process has published something meanwhile."""
+    from .explain import explain
+
+    request = lookup.request
+    cause, reason = explain(lookup)
+    facts.update(cause=cause, reason=reason)
+    if request.config.on_miss == "error":
+        # A trace costs seconds. It can find an executable only if a model like this one has been compiled.
+        if cause not in ("empty", "shapes") and (match := _by_graph_key(lookup, timer, lambda draft: None)):
+            return match
+        facts["status"] = "missed"
+        raise CacheMiss(reason)
+    from .. import compiler  # A local worker starts again here, in a process that has imported it.
+    from ..cache import lock, upkeep
+    from . import background, draft
+
+    cache = request.config.cache
+    if request.config.on_miss == "eager":
+        facts["status"] = "missed"
+        return _by_graph_key(lookup, timer, lambda made: background.promise(made, cache, reason))
+
+    def build(made: draft.Draft) -> Executable:
+        opened: list[Executable] = []
+        entry = draft.build(made, cache, timer, lambda entry: opened.append(_open(entry, request, timer)))
+        opened[-1].entry = entry  # Where it was published. It may be another process's build of the same graph.
+        return opened[-1]
+
+    with contextlib.ExitStack() as locks:
+        locks.enter_context(lock.held(cache, request.lock, timer))
+        if lookup.remote and not lookup.has_news():
+            locks.enter_context(lookup.remote.held(request.lock, timer))
+        if lookup.has_news():
+            return None
+        compiler.warm_up(cache, request.target)
+        match = _by_graph_key(lookup, timer, build)
+    with contextlib.suppress(OSError):
+        upkeep.enforce_cap(cache, keep=timer.key or "")
+    return match
+
+
+def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft"], Executable | None]) -> Match | None:
+    """Trace, and take the executable of that graph, or else what `make` gives."""
+    from .draft import drafts, point
+
+    request = lookup.request
+    for draft, run, conditions in drafts(lookup):
+        timer.key = draft.key
+        source = lookup.source(draft.key)
+        if not source or (isinstance(source, Executable) and source.is_promise):  # A promise is for one recording.
+            try:
+                source = make(draft)
+            except CompileError as error:
+                if not draft.recording.hints or isinstance(error, CompilerMissing):
+                    raise
+                logger.warning("compiling for these shapes only, since with free axes %s", error)
+                continue
+        if not source:
+            continue
+        if isinstance(source, Entry) or not source.is_promise:
+            point(draft, request.config.cache, source if isinstance(source, Entry) else source.entry, lookup.remote)
+        recording = draft.covering(source.details)
+        if not sizes.first_broken(recording.conditions, sizes_in(recording.shapes, request.call.inputs) or []):
+            return Match(source, draft.bucket, recording, run, recording.conditions + conditions)
+    return None
+
+
+def _open(source: Entry | Executable, request: Request, timer: Timer) -> Executable:
+    if isinstance(source, Executable):
+        return source
+    with timer.phase("load"):
+        return Executable(source, request.device, request.host)

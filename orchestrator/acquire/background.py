@@ -1,0 +1,121 @@
+"""Building drafts elsewhere, while the plain model answers. Run as a program, this file builds one.
+
+With `on_miss="eager"`, one worker process at a time builds them. Under `orchestrate compile -- COMMAND` they are only
+written to the folder `ORCHESTRATE_COLLECT`, and the command builds them all afterwards.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from .. import settings
+from ..cache import lock, upkeep
+from ..cache.remote import connect
+from ..cache.store import Cache, digest
+from ..capture.replay import Recording
+from ..compiler.build import toolchain
+from ..compiler.graph import Graph
+from ..errors import CacheError, Damaged, Error
+from ..outcome import Outcome
+from ..timing.log import Timer, logger
+from . import draft as drafts
+from .acquire import outcome_of
+from .draft import Draft
+from .executable import Executable
+
+_turns = [threading.Lock()]
+os.register_at_fork(after_in_child=lambda: _turns.append(threading.Lock()))
+
+
+class Promise(Executable):
+    """Stands in for an executable that is being built, so that guards can tell which calls it will serve."""
+
+    is_promise = is_runnable = True
+
+    def __init__(self, draft: Draft, reason: str) -> None:
+        self.key, self.target, self.reason = draft.key, draft.target, reason
+        self.details = {"conditions": draft.graph.conditions, "exposed": draft.graph.exposed}
+        self.recordings, self.mutated = [], []
+
+
+def promise(draft: Draft, cache: Cache, reason: str) -> Promise:
+    made = Promise(draft, reason)
+    # Another process would not know the caller's custom operators.
+    is_portable = not any(operation.declaration for operation in draft.graph.operations)
+    if not (folder := settings.environment("COLLECT")):
+        threading.Thread(target=_keep, args=(made, draft, cache, is_portable), daemon=True).start()
+    elif is_portable:
+        _write(Path(folder, f"{draft.contents['model']}.{digest(draft)}.draft"), json.dumps([draft, reason]))
+    else:
+        _keep(made, draft, cache, is_portable)
+    return made
+
+
+def report_failure(model: str, problem: str) -> None:
+    logger.warning("%s cannot be compiled, so the plain model goes on answering: %s", model, problem)
+    if folder := settings.environment("COLLECT"):
+        _write(Path(folder, f"{model}.{digest(problem)}.failure"), problem)
+
+
+def fulfil_file(path: Path, cache: Cache) -> Outcome:
+    fields, reason = json.loads(path.read_text())
+    draft = Draft(*fields)
+    return fulfil(
+        draft._replace(graph=Graph.from_json(draft.graph), recording=Recording(*draft.recording)), cache, reason
+    )
+
+
+def fulfil(draft: Draft, cache: Cache, reason: str) -> Outcome:
+    """The second half of `acquire`, for a graph that was traced already."""
+    timer = Timer(cache, draft.contents["model"])
+    timer.key, remote = draft.key, connect(cache)
+    with timer.outcome(reason) as facts:
+        with (
+            lock.held(cache, draft.lock, timer),
+            remote.held(draft.lock, timer) if remote else contextlib.nullcontext(),
+        ):
+            entry = None
+            with contextlib.suppress(Damaged):
+                entry = cache.entry(draft.key)
+            entry = entry or (remote and remote.pull_entry(draft.key)) or drafts.build(draft, cache, timer)
+            if entry.folder.parent != cache.entries:
+                raise CacheError(f"the cache {cache.root} cannot be written")
+            drafts.point(draft, cache, entry, remote)
+        upkeep.enforce_cap(cache, keep=entry.key)
+        timer.settle(facts, entry.compile_time)
+    return outcome_of(timer, facts, entry)
+
+
+def _keep(made: Promise, draft: Draft, cache: Cache, is_portable: bool) -> None:
+    try:
+        with _turns[-1]:
+            if is_portable:
+                with tempfile.NamedTemporaryFile("w", prefix="orchestrate-") as file:
+                    json.dump([draft, made.reason], file)
+                    file.flush()
+                    toolchain.run([sys.executable, "-P", "-m", __name__, file.name, cache.root], doing="the worker")
+            else:
+                fulfil(draft, cache, made.reason)
+    except (Error, OSError) as error:
+        report_failure(draft.contents["model"], str(error))
+    else:
+        made.is_kept = True
+
+
+def _write(path: Path, text: str) -> None:
+    """Ranks write the same file, and any of them may be killed."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        file.write(text)
+    Path(file.name).replace(path)
+
+
+if __name__ == "__main__":
+    os.nice(10)  # The caller is answering requests.
+    try:
+        fulfil_file(Path(sys.argv[1]), Cache(sys.argv[2]))
+    except Error as failure:
+        sys.exit(str(failure))

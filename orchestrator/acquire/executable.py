@@ -1,0 +1,156 @@
+"""An entry's libraries, opened, and how to call them on flat lists of tensors."""
+
+import base64
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cache import targets
+from ..cache.store import Entry
+from ..compat import private
+from ..errors import CacheError, Damaged, IndexOutOfRange, RunError, UsageError
+
+_OMP_PAUSE_HARD = 2
+
+
+class Executable:
+    """It checks nothing about its inputs: that is a `Binding`'s job. Any number of threads may call it."""
+
+    is_promise = False
+    """True of a `background.Promise`, which cannot be called."""
+    is_kept = False
+    """True of a promise whose entry is in the cache by now."""
+
+    def __init__(self, entry: Entry, device: torch.device, host: targets.Host) -> None:
+        self.entry, self.key, self.target = entry, entry.key, entry.target
+        self.details = details = entry.details
+        self.recordings: list[tuple[str, Any]] = []
+        """The recordings that have led here, each with its bucket."""
+        self.mutated: list[int] = details["mutated"]
+        self.constants = [
+            _decode(*constant[:3]).to(device if constant[3] == "cuda" else "cpu") for constant in details["constants"]
+        ]
+        self._faults: list[str] = details["faults"]
+        self._output_count: int = details["output_count"]
+        returns: list[int] = details["returns"]
+        self._returns = (
+            None if returns == [*range(self._output_count - bool(self._faults))][: len(returns)] else returns
+        )
+        self._libraries: dict[str, Callable[[list[Tensor]], list[Tensor]]] = {}
+        self.is_runnable = targets.rank(entry.target, host) is not None
+        for role, name in details["libraries"].items() if self.is_runnable else ():
+            self._libraries[role] = _open(entry.folder / name, device)
+
+    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+        """From the graph's inputs to the tensors that the model returns."""
+        if "backward" in self._libraries:
+            trainable = [tensors[at] for at, _ in self.details["gradients"]]
+            outputs = [*_Differentiable.apply(self, tensors, *trainable)]  # type: ignore[no-untyped-call]
+        else:
+            outputs = self.forward(tensors)
+        if self._returns is None:
+            return outputs
+        return [*map((outputs + tensors).__getitem__, self._returns)]
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        results = self.run("forward", tensors) if self._libraries else []
+        if self._faults and (code := int(results[self._output_count - 1])):
+            message = self._faults[code - 1]
+            raise (IndexOutOfRange if message.startswith("index") else RunError)(message)
+        if self.mutated:
+            torch.autograd.graph.increment_version([tensors[index] for index in self.mutated])
+        return results
+
+    def run(self, role: str, tensors: list[Tensor]) -> list[Tensor]:
+        try:
+            if not private.autocast_is_on():
+                return self._libraries[role](tensors)
+            with private.without_autocast():  # The casts are in the library already.
+                return self._libraries[role](tensors)
+        except RuntimeError as error:
+            raise RunError(f"an operator in entry {self.key[:6]} failed: {error}") from error
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, executable: Executable, tensors: list[Tensor], *trainable: Tensor) -> tuple[Tensor, ...]:
+        details = executable.details
+        results = executable.forward(tensors)
+        outputs, saved = results[: details["output_count"]], results[details["output_count"] :]
+        # A saved view of an input has a version of its own, so the input is saved too, to notice a change.
+        # So are outputs that share memory, since autograd does not know that a change of one changes the other.
+        watched = [tensors[index] for index in details["saved_inputs"]] + [outputs[at] for at in details["shared"]]
+        ctx.save_for_backward(*saved, *watched)
+        ctx.inner = [weakref.ref(outputs[at]) for at in details["inner"]]
+        ctx.executable, ctx.strides = executable, [*map(Tensor.stride, saved)]
+        ctx.outputs = {
+            at: (outputs[at].shape, outputs[at].dtype, outputs[at].device) for at in details["differentiable"]
+        }
+        ctx.mark_non_differentiable(*(output for at, output in enumerate(outputs) if at not in ctx.outputs))
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UsageError("a compiled backward cannot be differentiated again; use the plain model for create_graph")
+        if any(private.awaits_gradient(output) for reference in ctx.inner if (output := reference()) is not None):
+            raise UsageError(
+                "an output from which another is computed has retain_grad() or a hook, but its gradient stays inside "
+                "the executable; use the plain model for that"
+            )
+        details = ctx.executable.details
+        saved = [*map(with_strides, ctx.saved_tensors, ctx.strides)]  # A hook may have packed them.
+        tangents, reached = [], set()
+        for (at, (shape, dtype, device)), sources in zip(ctx.outputs.items(), details["reaches"], strict=True):
+            if (tangent := given[at]) is None:
+                tangents.append(torch.zeros(shape, dtype=dtype, device=device))
+            else:
+                tangents.append(tangent.contiguous())  # That of a sum has stride 0.
+                reached.update(sources)
+        gradients = zip(details["gradients"], ctx.executable.run("backward", saved + tangents), strict=True)
+        # What feeds only unused outputs gets no gradient, as in eager: zeros would still bring weight decay.
+        return None, None, *(gradient if index in reached else None for (index, _), gradient in gradients)
+
+
+def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """`tensor`, or a copy of it that has `strides`."""
+    if tensor.stride() == tuple(strides):
+        return tensor
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = tensor[distinct]
+    return copy
+
+
+def _decode(content: str, shape: list[int], dtype: str) -> Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(content)), dtype=getattr(torch, dtype)).view(shape).clone()
+
+
+def _open(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
+    _make_fork_safe()
+    try:
+        return private.open_library(path, device)
+    except RuntimeError as error:
+        if not path.exists():
+            raise Damaged(f"{path} is gone") from error
+        raise CacheError(f"{path} is whole, but this system cannot open it: {error}") from error
+
+
+@functools.cache
+def _make_fork_safe() -> None:
+    """A forked child hangs in its first parallel loop if the parent's OpenMP threads were alive, so end them first."""
+
+    def end_threads() -> None:
+        ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")).omp_pause_resource_all(
+            _OMP_PAUSE_HARD
+        )
+
+    os.register_at_fork(before=end_threads)

@@ -1,0 +1,43 @@
+"""Why a lookup missed: the nearest entry, and what differs from it."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ..capture.replay import Recording
+from ..errors import Damaged
+from .lookup import Lookup, shape_difference
+from .request import Request, differences
+
+_NEARNESS = ("shapes", "code", "target", "evicted", "damaged")
+_RECIPES_COMPARED = 64
+_DIFFERENCES_SHOWN = 3
+
+
+def explain(lookup: Lookup) -> tuple[str, str]:
+    """A word for the cause, which statistics count, and the reason."""
+    if lookup.refusals:
+        nearest = max(lookup.refusals, key=lambda refusal: (_NEARNESS.index(refusal.cause), refusal.progress))
+        return nearest.cause, f"entry {nearest.key[:6]}: {nearest.reason}"
+    request = lookup.request
+    for key, recording in _samples(request, [request.recipe]):
+        return "shapes", f"entry {key[:6]}: {shape_difference(recording, request)}"
+    recipes = request.config.cache.sub_buckets(request.family)[:_RECIPES_COMPARED]
+    compared = [(differences(recording.parts, request.parts), key) for key, recording in _samples(request, recipes)]
+    if not compared:
+        return "empty", f"the cache has no entry for a {type(request.model).__name__}"
+    found, key = min(compared, key=lambda item: len(item[0]))
+    more = len(found) - _DIFFERENCES_SHOWN
+    shown = "; ".join(found[:_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+    first = found[0].split()[0]
+    cause = {"input": "inputs", "weight": "weights", "torch": "torch", "compiler": "torch", "options:": "options"}
+    return cause.get(first, "modes"), f"entry {key[:6]}: {shown}"
+
+
+def _samples(request: Request, recipes: list[str]) -> Iterator[tuple[str, Recording]]:
+    """The newest recording of each recipe."""
+    cache = request.config.cache
+    for recipe in recipes:
+        for pointer in (pointer for bucket in cache.sub_buckets(recipe) for pointer in cache.pointers(bucket)):
+            with contextlib.suppress(Damaged):
+                yield pointer.key, Recording(*pointer.read())
+                break

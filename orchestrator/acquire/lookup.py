@@ -1,0 +1,171 @@
+"""Finding a cached executable for a request, by its recipe and then by replay. It takes no lock and writes nothing."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..arguments import sizes
+from ..arguments.call import Shape, sizes_in
+from ..cache import targets
+from ..cache.store import Entry, Pointer
+from ..capture.dry_run import DryRun
+from ..capture.replay import Mismatch, Recording, replay
+from ..errors import Damaged
+from ..timing.log import Timer
+from .executable import Executable
+from .request import Request
+
+
+class Match(NamedTuple):
+    source: Entry | Executable
+    bucket: str
+    recording: Recording
+    run: DryRun
+    conditions: list[str]
+    """What the free sizes must meet for the run to hold, and the executable too."""
+
+
+class Refusal(NamedTuple):
+    """Why a candidate will not do."""
+
+    cause: str
+    reason: str
+    progress: int = 0
+    """How many steps replay matched."""
+    key: str = ""
+
+
+class Lookup:
+    """Each candidate is tried once, however often `find` is called."""
+
+    def __init__(self, request: Request, loaded: Mapping[str, Executable], timer: Timer) -> None:
+        self.request = request
+        self.refusals: list[Refusal] = []
+        self.remote: Any = None
+        """A `cache.remote.Remote` to read through, once the local cache has missed."""
+        self._loaded = loaded
+        self._timer = timer
+        self._buckets = (request.exact_bucket, request.free_bucket)[: 1 if request.call.exact else 2]
+        self._tried: set[tuple[Pointer, int]] = set()
+        self._traces: dict[str, Any] = {}
+
+    def find_loaded(self) -> Match | None:
+        """Among the executables that this process has open, whatever has become of the cache."""
+        for executable in reversed([*self._loaded.values()]):
+            for bucket, recording in executable.recordings:
+                if bucket in self._buckets and (
+                    match := self._try(bucket, executable.target, executable.key, recording)
+                ):
+                    return match
+        return None
+
+    def find(self) -> Match | None:
+        with self._timer.phase("lookup"):
+            for bucket, pointer, stamp in self._untried():
+                self._tried.add((pointer, stamp))
+                try:
+                    recording = Recording(*pointer.read())
+                except Damaged as error:
+                    self.refusals.append(Refusal("damaged", str(error), key=pointer.key))
+                    continue
+                if match := self._try(bucket, pointer.target, pointer.key, recording):
+                    self._timer.key = match.source.key
+                    return match
+        return None
+
+    def has_news(self) -> bool:
+        """Whether a candidate has come since `find`. This is all that a waiter does under the lock."""
+        for bucket in self._buckets if self.remote else ():
+            self.remote.pull_pointers(bucket)
+        return any(self._untried())
+
+    def source(self, key: str) -> Entry | Executable | None:
+        cache = self.request.config.cache
+        try:
+            found = self._loaded.get(key) or cache.entry(key)
+        except Damaged as error:
+            self.refusals.append(Refusal("damaged", str(error), key=key))
+            found = None
+        return found or (self.remote.pull_entry(key) if self.remote else None)
+
+    def trace(self, shapes: list[Shape], hints: list[int]) -> Any:
+        """A `record.Traced`, made once."""
+        if (name := str((shapes, hints))) not in self._traces:
+            with self._timer.phase("trace"):
+                from .. import compiler
+
+                with compiler.exclusive():
+                    from ..capture.record import trace
+
+                    self._traces[name] = trace(self.request, shapes, hints)
+        return self._traces[name]
+
+    def _untried(self) -> Iterator[tuple[str, Pointer, int]]:
+        """The best target first, and within one the exact shapes, then the newest."""
+        found = [
+            (bucket, pointer) for bucket in self._buckets for pointer in self.request.config.cache.pointers(bucket)
+        ]
+        for bucket, pointer in sorted(found, key=lambda item: -(targets.rank(item[1].target, self.request.host) or 0)):
+            with contextlib.suppress(OSError):
+                if (pointer, stamp := pointer.path.stat().st_ino) not in self._tried:
+                    yield bucket, pointer, stamp
+
+    def _try(self, bucket: str, target: str, key: str, recording: Recording) -> Match | None:
+        found = self._examine(bucket, target, key, recording)
+        if isinstance(found, Refusal):
+            self.refusals.append(found._replace(key=key))
+            return None
+        return found
+
+    def _examine(self, bucket: str, target: str, key: str, recording: Recording) -> Match | Refusal:
+        request = self.request
+        if request.config.target != "native" and target != request.target:
+            return Refusal("target", f"target: cached {target}, asked for {request.target}")
+        if request.config.target == "native" and targets.rank(target, request.host) is None:
+            return Refusal("target", f"target: cached {target}, but this machine runs {request.target}")
+        free = sizes_in(recording.shapes, request.call.inputs)
+        if free is None or not _frees_enough(recording, request):
+            return Refusal("shapes", shape_difference(recording, request))
+        if broken := sizes.first_broken(recording.conditions, free):
+            return Refusal("shapes", f"it needs {broken}, where {_symbol_values(recording, request, free)}")
+        if recording.passes:
+            try:
+                run, conditions = replay(request, recording, free)
+            except Mismatch as mismatch:
+                return Refusal("code", str(mismatch), mismatch.progress)
+        else:
+            traced = self.trace(recording.shapes, recording.hints)
+            if request.key_of(traced.graph, target) != key:
+                return Refusal("code", f"the graph differs, and replay cannot say where: {recording.doubt}")
+            if broken := sizes.first_broken(traced.path, free):
+                return Refusal("shapes", f"it needs {broken}, where {_symbol_values(recording, request, free)}")
+            run, conditions = traced.run, traced.path
+        if not (source := self.source(key)):
+            return Refusal("evicted", "its files are no longer in the cache")
+        return Match(source, bucket, recording, run, recording.conditions + conditions)
+
+
+def shape_difference(recording: Recording, request: Request) -> str:
+    def show(shape: Iterable[int | str]) -> str:
+        return f"({', '.join(map(str, shape))})"
+
+    triples = [*zip(request.call.names, recording.shapes, request.wanted, strict=True)]
+    differing = [f"input `{name}`: cached {show(old)}, got {show(new)}" for name, old, new in triples if old != new]
+    return "; ".join(differing[:3]) or "the inputs' strides differ, or two axes that must agree do not"
+
+
+def _frees_enough(recording: Recording, request: Request) -> bool:
+    """With `dynamic`, an entry for these very shapes will do only if nothing better could be built."""
+    return recording.wanted == request.wanted or all(
+        type(cached) is str or type(wanted) is int
+        for shapes in zip(recording.shapes, request.wanted, strict=True)
+        for cached, wanted in zip(*shapes, strict=True)
+    )
+
+
+def _symbol_values(recording: Recording, request: Request, free: list[int]) -> str:
+    places: dict[int | str, str] = {}
+    for name, shape in zip(request.call.names, recording.shapes, strict=True):
+        for axis, size in enumerate(shape):
+            places.setdefault(size, f"axis {axis} of `{name}`")
+    return ", ".join(f"s{index} ({places[f's{index}']}) is {size}" for index, size in enumerate(free))

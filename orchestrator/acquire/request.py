@@ -1,0 +1,197 @@
+"""What is asked for: the user's settings, one call, and the recipe that finds its candidates."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import settings
+from ..arguments import tree
+from ..arguments.call import Call, Dynamic, Shape, check_dynamic, dtype_name
+from ..cache import targets
+from ..cache.store import Cache, digest
+from ..capture.forward import Forward, autocast_dtypes
+from ..compat import private
+from ..errors import UsageError
+
+if TYPE_CHECKING:
+    from ..api.update import Update
+
+REVISION = 1
+"""Raise it with any change to what a recording or a graph means, or to the library that is built from one."""
+
+
+class Config(NamedTuple):
+    """The keywords of `compile`, checked."""
+
+    cache: Cache
+    on_miss: str
+    dynamic: Dynamic
+    target: str
+    options: dict[str, Any]
+
+    @classmethod
+    def checked(
+        cls,
+        cache_dir: settings.PathLike | None,
+        on_miss: str | None,
+        dynamic: Dynamic | None,
+        target: str,
+        options: dict[str, Any] | None,
+    ) -> "Config":
+        check_dynamic(dynamic or {})
+        targets.split(target)
+        try:
+            options = json.loads(json.dumps(dict(options or {})))
+        except (TypeError, ValueError):
+            raise UsageError(f"options is {options!r}; expected Inductor's names with plain values") from None
+        axes = {name: dict(labels) for name, labels in (dynamic or {}).items()}
+        on_miss = settings.on_miss(on_miss)
+        return cls(Cache(cache_dir), "eager" if settings.environment("COLLECT") else on_miss, axes, target, options)
+
+
+class Request(Forward):
+    def __init__(
+        self, model: nn.Module, config: Config, call: Call, update: "Update | None" = None, hooks: bool = True
+    ) -> None:
+        modules = dict(model.named_modules(remove_duplicate=False))
+        weights = dict(_weights(modules))
+        super().__init__(model, call, _device([*call.inputs, *weights.values()], config.target), update, hooks)
+        self.config = config
+        self.host = host_of(self.device, config.target)
+        self.target = targets.resolve(config.target, self.host)
+        self.build = {
+            "torch build": torch_build(),
+            "compiler revision": str(REVISION),
+            "options": json.dumps(config.options, sort_keys=True),
+        }
+        """What decides the library, beside the graph and the target."""
+        # A number or a string counts only if the model uses it, which is for replay to see.
+        inputs = {f"input `{path}`": text for path, text in call.signature(self.describe, values=False).items()}
+        self.parts = self.build | self._modes(modules) | inputs | self._weights(weights)
+        """The recipe: all that can be read without running anything. It is stored, so that a miss can be explained."""
+        self.family = digest(type(model).__name__)
+        self.recipe = f"{self.family}/{digest(self.parts)}"
+        layouts = [tensor.stride() for tensor in call.inputs if call.exact]
+        self.exact_bucket = f"{self.recipe}/{digest([call.shapes, layouts])}"
+        self.free_bucket = f"{self.recipe}/{digest('free')}"
+        self.wanted = call.free_shapes(config.dynamic) if config.dynamic and not call.exact else call.shapes
+        """The shapes, with the axes that `dynamic` frees."""
+
+    @property
+    def lock(self) -> str:
+        """The name of the lock under which a miss traces and builds."""
+        return digest([self.recipe, self.wanted, self.target])
+
+    def key_of(self, graph: Any, target: str) -> str:
+        """The graph key, which names the entry that is built from `graph`."""
+        return digest([graph, self.build, target])
+
+    def _modes(self, modules: dict[str, nn.Module]) -> dict[str, str]:
+        training = [name or "the model" for name, module in modules.items() if module.training]
+        parts = {
+            "mode": self.mode,
+            "modules in train()": "all" if len(training) == len(modules) else ", ".join(training) or "none",
+            "autocast": autocast_dtypes(),
+            "default dtype": dtype_name(torch.get_default_dtype()),
+            "deterministic algorithms": str(torch.are_deterministic_algorithms_enabled()),
+        }
+        if self.mode != "inference":  # Placeholders need no gradients, so replay would not meet these.
+            hooked = [
+                name for name, module in modules.items() if any(map(vars(module).get, private.BACKWARD_HOOK_TABLES))
+            ]
+            parts["backward hooks"] = str(hooked)
+        return parts
+
+    def listing(self) -> dict[str, Any]:
+        """How an export recognises this call."""
+        call = self.call
+        return {
+            "signature": call.signature(plain_description),
+            "inputs": [(name, dtype_name(tensor.dtype)) for name, tensor in zip(call.names, call.inputs, strict=True)],
+            "strides": [tensor.stride() for tensor in call.inputs] if call.exact else None,
+            "has_boxes": any(type(part) is not int and part[0] == tree.BOX for _, part in call.parts),
+            "autocast": self.parts["autocast"],
+        }
+
+    def contents(self, shapes: list[Shape]) -> dict[str, Any]:
+        """What `orchestrate inspect` shows of an entry or an export."""
+        inputs = zip(self.call.names, self.call.inputs, shapes, strict=True)
+        return {
+            "model": type(self.model).__name__,
+            "mode": self.mode,
+            "inputs": [(name, dtype_name(tensor.dtype), shape) for name, tensor, shape in inputs],
+            "weights": list_weights(named_weights(self.model)),
+        }
+
+    def _weights(self, weights: dict[str, Tensor]) -> dict[str, str]:
+        parts: dict[str, str] = {}
+        first_names: dict[int, str] = {}
+        for name, weight in weights.items():
+            if nn.parameter.is_lazy(weight):
+                raise UsageError(f"`{name}` belongs to a lazy module; call the plain model once to initialise it")
+            first = first_names.setdefault(id(weight), name)
+            parts[f"weight `{name}`"] = (
+                f"{self.describe(weight)} {[*weight.shape]}" if first == name else f"tied to `{first}`"
+            )
+        return parts
+
+
+def plain_description(tensor: Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)} {'cuda' if tensor.is_cuda else 'cpu'}"
+
+
+def torch_build() -> str:
+    return f"{torch.__version__} {torch.version.git_version[:10]}"
+
+
+def named_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, tied ones under each of their names."""
+    return dict(_weights(dict(model.named_modules(remove_duplicate=False))))
+
+
+def list_weights(weights: dict[str, Tensor]) -> list[tuple[str, str, list[int], str]]:
+    """The name, dtype, shape and kind of each, tied ones once."""
+    listed: dict[int, tuple[str, str, list[int], str]] = {}
+    for name, weight in weights.items():
+        kind = "buffer" if not isinstance(weight, nn.Parameter) else "trainable" if weight.requires_grad else "frozen"
+        listed.setdefault(id(weight), (name, dtype_name(weight.dtype), [*weight.shape], kind))
+    return [*listed.values()]
+
+
+def differences(cached: dict[str, str], wanted: dict[str, str]) -> list[str]:
+    return [
+        f"{name}: cached {cached.get(name, 'nothing')}, got {wanted.get(name, 'nothing')}"
+        for name in wanted | cached
+        if cached.get(name) != wanted.get(name)
+    ]
+
+
+def _weights(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in modules.items():
+        for table in private.WEIGHT_TABLES:
+            for name, weight in vars(module)[table].items():
+                if weight is not None:
+                    yield f"{prefix}.{name}" if prefix else name, weight
+
+
+def _device(tensors: list[Tensor], target: str) -> torch.device:
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+    if len(gpus) > 1:
+        raise UsageError("the model and its inputs span several GPUs; compile the part on each by itself")
+    if targets.split(target)[1] and not gpus:
+        if not any(tensor.is_meta for tensor in tensors) or not torch.cuda.is_available():
+            raise UsageError(f"target {target!r} needs a GPU, and a model that is on it or on the meta device")
+        return torch.device("cuda", torch.cuda.current_device())
+    return gpus.pop() if gpus else torch.device("cpu")
+
+
+def host_of(device: torch.device, target: str = "native") -> targets.Host:
+    if device.type != "cuda":
+        return targets.this_host()
+    found = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    if targets.split(target)[1] not in (None, found):  # Inductor tunes its kernels by running them.
+        raise UsageError(f"target {target!r} must be built on such a GPU, and this one is {found}")
+    return targets.this_host()._replace(gpu=found)

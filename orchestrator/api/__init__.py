@@ -1,0 +1,1 @@
+"""What users call, and what is particular to transformers."""

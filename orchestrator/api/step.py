@@ -1,0 +1,116 @@
+"""`orchestrator.compile_step`: forward, backward and update as one executable."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import settings
+from ..acquire.request import Config
+from ..arguments import tree
+from ..arguments.call import Dynamic, build_arguments, outline_arguments
+from ..dispatch.engine import Engine
+from ..errors import UsageError
+from ..outcome import Outcome
+from .module import Executables, unwrap
+from .update import Update
+
+
+def compile_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    accumulate: int = 1,
+    iterations: int = 1,
+    cache_dir: settings.PathLike | None = None,
+    on_miss: str | None = None,
+    dynamic: Dynamic | None = None,
+    target: str = "native",
+    options: dict[str, Any] | None = None,
+) -> "CompiledStep":
+    """A function that takes the model's arguments, trains on them, and returns what the model returns.
+
+    The loss is the model's output if that is a scalar, or else its `loss` field or last element. The optimizer is SGD,
+    Adam or AdamW. The other keywords are those of `compile`.
+
+    Args:
+        accumulate: How many micro-batches are averaged for each update.
+        iterations: How many updates a call makes. The first axis of each tensor argument is split as
+            iterations x accumulate x micro-batch, and the call returns the output of the last micro-batch.
+    """
+    for name, count in (("accumulate", accumulate), ("iterations", iterations)):
+        if type(count) is not int or count < 1:
+            raise UsageError(f"{name} is {count!r}; expected a whole number from 1")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise UsageError(
+            "compile_step does not average over replicas; put DistributedDataParallel around compile(model)"
+        )
+    config = Config.checked(cache_dir, on_miss, dynamic, target, options)
+    return CompiledStep(unwrap(model), config, Update(optimizer, accumulate), iterations)
+
+
+class CompiledStep(Executables):
+    """One executable serves any count of iterations and of micro-batches: it is called once for each."""
+
+    def __init__(self, model: nn.Module, config: Config, update: Update, iterations: int) -> None:
+        self._engine = Engine(model, config, update)
+        self._update = update
+        self._count = iterations * update.accumulate
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outline, leaves = outline_arguments(args, kwargs)
+        batches = self._split(leaves.tensors)
+        binding = self._engine.find(self._engine.kind(outline), batches[0])
+        if not binding or binding.executable.is_promise:
+            binding = self._engine.resolve(binding, *build_arguments(outline, batches[0])[:2])
+        if not binding:
+            return self.plain(*args, **kwargs)
+        run = self._update.begin([binding.plan.captured[index] for index in binding.executable.details["updated"]])
+        accumulate = self._update.accumulate
+        for number, batch in enumerate(batches, 1):
+            outputs = binding.run(batch, run.arguments((number - 1) % accumulate))
+            if number % accumulate == 0:
+                run.commit()
+        leaves.tensors = batches[-1]
+        return binding.rebuild(outputs, leaves)
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Outcome:
+        """Load or compile the executable for these arguments, without running it or changing any state."""
+        outline, leaves = outline_arguments(args, kwargs)
+        return self._engine.prepare(*build_arguments(outline, self._split(leaves.tensors)[0])[:2])
+
+    def close(self) -> None:
+        """Free the executables. The model and the optimizer are untouched, and a later call loads them again."""
+        self._engine.close()
+        self._update.close()
+
+    @torch.enable_grad()
+    def plain(self, *args: Any, **kwargs: Any) -> Any:
+        """The same call, made with the plain model and the optimizer's own `step`."""
+        outline, leaves = outline_arguments(args, kwargs)
+        batches = self._split(leaves.tensors)
+        optimizer, accumulate = self._update.optimizer, self._update.accumulate
+        optimizer.zero_grad()
+        for number, batch in enumerate(batches, 1):
+            result = self._engine.plain(*build_arguments(outline, batch)[:2])
+            (self._update.loss_of(result) / accumulate).backward()
+            if number % accumulate == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        leaves = tree.Leaves()
+        returned = leaves.outline(result)
+        return tree.Builder([tensor.detach() for tensor in leaves.tensors]).build(returned)
+
+    def _split(self, tensors: list[Tensor]) -> list[list[Tensor]]:
+        count = self._count
+        if any(tensor.requires_grad for tensor in tensors):
+            raise UsageError("compile_step gives its inputs no gradients; detach them, or use orchestrator.compile")
+        if count == 1:
+            return [tensors]
+        for tensor in tensors:
+            if tensor.dim() and (len(tensor) % count or not len(tensor)):
+                raise UsageError(
+                    f"an input's first axis is {len(tensor)}, not a multiple of iterations x accumulate, {count}"
+                )
+        pieces = [tensor.chunk(count) if tensor.dim() else [tensor] * count for tensor in tensors]
+        return [[piece[index] for piece in pieces] for index in range(count)]

@@ -1,0 +1,1 @@
+"""A call's tensors, structure and sizes."""

@@ -1,0 +1,182 @@
+"""One call's arguments, named and described."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat import private
+from ..errors import UsageError
+from . import tree
+
+Dynamic = Mapping[str, Mapping[int, str]]
+Shape = list[int | str]
+"""A size, or the expression of a free one, for each axis."""
+
+
+def outline_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tree.Outline, tree.Leaves]:
+    """This runs on every call."""
+    leaves = tree.Leaves()
+    return ((*map(leaves.outline, (*args, *kwargs.values())),), (*kwargs,)), leaves
+
+
+def build_arguments(outline: tree.Outline, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
+    """Fresh arguments: positional, by keyword, and the boxes in both."""
+    builder = tree.Builder(tensors)
+    outlines, keywords = outline
+    values = [*map(builder.build, outlines)]
+    count = len(values) - len(keywords)
+    return values[:count], dict(zip(keywords, values[count:], strict=True)), builder.boxes
+
+
+class Call:
+    """The inputs are the distinct tensors among the arguments, sorted by name.
+
+    So an executable does not care whether they came by position or by keyword, or in which order. Unless `exact`, each
+    is taken to be contiguous, and is copied if it is not.
+    """
+
+    def __init__(
+        self, parameters: list[str], args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool = False
+    ) -> None:
+        self.outline, leaves = outline_arguments(args, kwargs)
+        self.exact = exact
+        outlines, keywords = self.outline
+        self.parameters = parameters
+        names = [*_positional_names(self.parameters, len(args)), *keywords]
+        self.parts = [
+            part
+            for name, outline in sorted(zip(names, outlines, strict=True), key=lambda named: named[0])
+            for part in tree.walk(outline, name)
+        ]
+        paths: dict[int, str] = {}
+        for path, part in self.parts:
+            if type(part) is int:
+                paths.setdefault(part, path)
+        self.order = [*paths]
+        """For each input, its index among the outline's tensors."""
+        self.names = [*paths.values()]
+        self.inputs = [leaves.tensors[index] for index in self.order]
+        for name, tensor in zip(self.names, self.inputs, strict=True):
+            require_plain(tensor, f"input `{name}`")
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [[*tensor.shape] for tensor in self.inputs]
+
+    def signature(self, describe: Callable[[Tensor], str], values: bool = True) -> dict[str, str]:
+        """What is at each path, but for sizes. A string appears as its fingerprint, or without `values` as its type."""
+        found = {}
+        inputs = dict(zip(self.order, zip(self.names, self.inputs, strict=True), strict=True))
+        for path, part in self.parts:
+            if type(part) is int:
+                name, tensor = inputs[part]
+                found[path] = f"{describe(tensor)}, {tensor.dim()} axes" if name == path else f"the same as `{name}`"
+            elif part[0] == tree.VALUE and not values and part[1] not in (bool, type(None)):
+                found[path] = f"a {part[1].__name__}"
+            elif part[0] == tree.VALUE:
+                found[path] = fingerprint(part[2]) if issubclass(part[1], (str, bytes)) else str(part[2])
+            elif part[0] == tree.OPAQUE:
+                found[path] = "an object"
+            else:
+                found[path] = (
+                    f"{len(part[2]) if part[0] == tree.TUPLE else len(part[3])} items"
+                    if part[0] != tree.AGAIN
+                    else "met before"
+                )
+        return found
+
+    def values(self, tag: str) -> list[Any]:
+        """The constants, or the opaque objects, among the arguments."""
+        found = [part for _, part in self.parts if type(part) is not int and part[0] == tag]
+        return [part[1].value if tag == tree.OPAQUE else part[2] for part in found]
+
+    def rebuild(self, inputs: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
+        """Fresh arguments around other inputs."""
+        return build_arguments(self.outline, [tensor for _, tensor in sorted(zip(self.order, inputs, strict=True))])
+
+    def free_shapes(self, dynamic: Dynamic) -> list[Shape]:
+        """The shapes, with a symbol for each label in `dynamic`. A name stands for every tensor inside it."""
+        shapes = self.shapes
+        labels: dict[tuple[int, int], str] = {}
+        for name, axes in dynamic.items():
+            inside = [part for path, part in self.parts if path == name or path.startswith((f"{name}[", f"{name}."))]
+            if not inside and name not in self.parameters:
+                known = ", ".join(dict.fromkeys([*self.names, *filter(str.isidentifier, self.parameters)]))
+                raise UsageError(f"dynamic names {name!r}, which is no argument of the model; it has {known}")
+            for index in (self.order.index(part) for part in inside if type(part) is int):
+                rank = len(shapes[index])
+                for axis, label in axes.items():
+                    if -rank <= axis < rank:
+                        labels[index, axis % rank] = label
+                    elif self.names[index] == name:
+                        raise UsageError(f"dynamic names axis {axis} of `{name}`, which has {rank} axes")
+        symbols: dict[str, str] = {}
+        for (index, axis), label in sorted(labels.items()):
+            shapes[index][axis] = symbols.setdefault(label, f"s{len(symbols)}")
+        return shapes
+
+
+def sizes_in(shapes: Sequence[Shape], tensors: Sequence[Tensor]) -> list[int] | None:
+    """The free sizes with which `tensors` have `shapes`, or None if there are none."""
+    found: dict[str, int] = {}
+    for shape, tensor in zip(shapes, tensors, strict=True):
+        for expected, size in zip(shape, tensor.shape, strict=True):
+            if size != (found.setdefault(expected, size) if type(expected) is str else expected):
+                return None
+    return [*found.values()]  # Symbols are numbered in this order.
+
+
+def check_dynamic(dynamic: Any) -> None:
+    if not isinstance(dynamic, Mapping) or not all(
+        isinstance(name, str)
+        and isinstance(axes, Mapping)
+        and all(type(axis) is int and isinstance(label, str) for axis, label in axes.items())
+        for name, axes in dynamic.items()
+    ):
+        raise UsageError(f"dynamic is {dynamic!r}; expected names with their axes, as {{'ids': {{0: 'batch'}}}}")
+
+
+def require_plain(tensor: Tensor, what: str) -> None:
+    """A library reads memory as it lies, so anything that gives a tensor another meaning is refused."""
+    if type(tensor) not in (Tensor, nn.Parameter):
+        raise UsageError(f"{what} is a {type(tensor).__name__}; tensor subclasses cannot be compiled")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise UsageError(f"{what} is sparse, nested or quantized; only dense tensors can be compiled")
+    if tensor.is_conj() or tensor.is_neg():
+        raise UsageError(f"{what} is a lazy conjugate or negation; pass it through resolve_conj() and resolve_neg()")
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise UsageError(f"{what} is on {tensor.device}; only the CPU and CUDA are supported")
+
+
+def require_no_foreign_modes() -> None:
+    if modes := private.foreign_modes():
+        raise UsageError(f"an executable cannot run under {modes[0]}; use the plain model there")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def fingerprint(content: str | bytes) -> str:
+    """Stands for content that must not be stored."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    return f"#{hashlib.sha256(data).hexdigest()[:24]}"
+
+
+def parameter_names(forward: Callable[..., Any]) -> list[str]:
+    """With a star before the one that takes the remaining positional arguments."""
+    try:
+        parameters = inspect.signature(forward).parameters.values()
+    except ValueError:  # A built-in function.
+        return ["*args"]
+    return ["*" * (parameter.kind is parameter.VAR_POSITIONAL) + parameter.name for parameter in parameters]
+
+
+def _positional_names(parameters: list[str], count: int) -> list[str]:
+    rest = next((index for index, name in enumerate(parameters) if name[0] == "*"), len(parameters))
+    rest_name = parameters[rest][1:] if rest < len(parameters) else "args"
+    return [parameters[index] if index < rest else f"{rest_name}[{index - rest}]" for index in range(count)]

@@ -1,0 +1,80 @@
+"""A lock among machines that share only the remote. Like every lock here, it saves work and decides nothing.
+
+    v1/leases/<name>/<generation>    the holder, and a nonce that it keeps changing
+
+Whoever created the highest generation holds the lease. A waiter that sees it unchanged for a while creates the next,
+so exactly one takes over from a holder that died or froze, and no two machines' clocks are ever compared.
+"""
+
+import contextlib
+import os
+import threading
+import time
+
+from ...timing.log import this_process
+from ..blobs import Blobs
+from ..store import FORMAT
+from ..waiting import Exclusive
+
+EXPIRY = 6.0
+_RENEWALS_IN_AN_EXPIRY = 4
+
+
+class Lease(Exclusive):
+    """For one hold. It leaves the reporting of faults to `blobs`."""
+
+    polls = (0.05, 1.0)
+
+    def __init__(self, blobs: Blobs, name: str, expiry: float) -> None:
+        self.name = name
+        self._blobs = blobs
+        self._folder = f"{FORMAT}/leases/{name}"
+        self._expiry = expiry
+        self._seen: tuple[int, bytes | None] = (-1, None)
+        self._seen_at = 0.0
+        self._released = threading.Event()
+        self._keeper: threading.Thread | None = None
+
+    def try_acquire(self) -> bool:
+        names = (name.rpartition("/")[2] for name in self._blobs.list(self._folder))
+        generations = sorted(int(name) for name in names if name.isdecimal())
+        if generations and not self._has_expired(generations[-1]):
+            return False
+        ours = max(generations, default=-1) + 1
+        if not self._blobs.create(self._blob(ours), _signature()):
+            return False
+        self._keeper = threading.Thread(
+            target=self._keep, args=(ours, generations), name="orchestrate-lease", daemon=True
+        )
+        self._keeper.start()
+        return True
+
+    def release(self) -> None:
+        self._released.set()
+        if self._keeper:
+            self._keeper.join()
+
+    def holder(self) -> str:
+        text = (self._seen[1] or b"").partition(b"\n")[0][:100].decode(errors="replace")
+        return text if text.isprintable() else ""
+
+    def _has_expired(self, generation: int) -> bool:
+        seen = generation, self._blobs.get(self._blob(generation))
+        if seen != self._seen:
+            self._seen, self._seen_at = seen, time.monotonic()
+        return time.monotonic() - self._seen_at >= self._expiry
+
+    def _keep(self, ours: int, expired: list[int]) -> None:
+        """Renew, and at the end delete. One thread does both, so that no late renewal brings the lease back."""
+        with contextlib.suppress(OSError):
+            while not self._released.wait(self._expiry / _RENEWALS_IN_AN_EXPIRY):
+                self._blobs.put(self._blob(ours), _signature())
+            for generation in (*expired, ours):
+                self._blobs.delete(self._blob(generation))
+
+    def _blob(self, generation: int) -> str:
+        return f"{self._folder}/{generation}"
+
+
+def _signature() -> bytes:
+    return f"{this_process()}\n{os.urandom(8).hex()}".encode()

@@ -1,0 +1,1 @@
+"""Recording a forward's torch calls, and replaying them against a recording."""

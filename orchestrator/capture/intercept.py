@@ -1,0 +1,308 @@
+"""What recording and replay share: how a torch call is put into words.
+
+Both listen to the model's own Python forward through a `TorchFunctionMode`. Two runs that make the same steps compute
+the same function, so a step's text must hold all that can change its result. Tensors are named by where they came from:
+
+    ids, batch['x']   an input
+    w0, w1, ...       captured: a weight, buffer, attribute or global, in order of first use
+    c0, c1, ...       a constant: made in the forward from no input, weight or random number
+    t0, t1, ...       computed
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arguments import tree
+from ..arguments.call import fingerprint, require_plain
+from ..compat import private
+from .forward import Forward, autocast_dtypes
+
+SIZE_SLOT = "\0"
+"""Stands for a free size in a step's text. `repr` escapes it, so no argument can look like one."""
+RUN = "run"
+"""The answer of a step whose result is constant. It is really run, so that a table built on first use is real."""
+
+# A placeholder can answer these. They are no steps, since fake tensors hide some of them from the mode.
+SIZE_READS = frozenset({"shape", "size", "numel", "nelement", "__len__"})
+LAYOUT_READS = frozenset({"stride", "is_contiguous"})
+_READS = {
+    "dim",
+    "ndim",
+    "ndimension",
+    "dtype",
+    "device",
+    "layout",
+    "element_size",
+    "itemsize",
+    "get_device",
+    "__hash__",
+}
+_READS |= {
+    f"is_{what}" for what in ("cpu", "cuda", "meta", "mps", "xpu", "nested", "sparse", "floating_point", "complex")
+}
+_READS |= {
+    "_set_grad_enabled",
+    "_parse_to",
+    "result_type",
+    "promote_types",
+    "sym_max",
+    "sym_min",
+    "sym_float",
+    "sym_int",
+}
+_READS |= {"sym_not", "sym_ite", "_record_function_enter_new", "_record_function_exit", *SIZE_READS, *LAYOUT_READS}
+_BY_REPR = {type(None), bool, int, float, complex, range, type(...), torch.dtype, torch.layout, torch.memory_format}
+
+_TENSOR_NAME = re.compile(r"\b([ctw]\d+)\b(<[^>]*>)?")
+
+
+class Step(NamedTuple):
+    text: str
+    sizes: list[str]
+    """The expression in each `SIZE_SLOT`."""
+    answer: Any
+    """`RUN`, or an outline of the result from which replay makes placeholders."""
+
+
+class Function(NamedTuple):
+    name: str
+    short_name: str
+    is_torchs: bool
+    """Whether its body is fixed by the torch build. Replay cannot see inside a call."""
+
+
+class Stop(BaseException):
+    """Ends a forward early. It is no `Exception`, so that the model's own handlers let it pass."""
+
+
+class Interceptor(torch.overrides.TorchFunctionMode):
+    """The base of `Recorder` and `Replayer`. One listens to one pass."""
+
+    def __init__(self, forward: Forward) -> None:
+        self.forward = forward
+        self.call = call = forward.call
+        self.inputs: list[Tensor] = []
+        """What the forward is given in place of the call's inputs."""
+        self.captured: list[Tensor] = []
+        self.consulted: dict[int, Tensor] = {}
+        """The tensors from outside that the forward touched at all, if only for their shape."""
+        self.known: Collection[int] = ()
+        """The ids of those that the model or its code held before."""
+        self.constants: list[Tensor] = []
+        self.reads_layout = False
+        self.doubt: str | None = None
+        """Why equal steps might not mean an equal result."""
+        self.failure: BaseException | None = None
+        """Kept, in case the model catches it and goes on."""
+        self._secrets = {value for value in call.values(tree.VALUE) if isinstance(value, str)}
+        self._names: dict[int, str] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._counts = {"c": 0, "t": 0}
+        self._sizes: list[Any] = []
+        self._computations: list[tuple[str, int]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        function = _identify(func)
+        kwargs = kwargs or {}
+        if function.is_torchs and function.short_name in _READS:
+            self.reads_layout |= function.short_name in LAYOUT_READS
+            if args and isinstance(args[0], Tensor) and id(args[0]) not in self._names:
+                self.consulted[id(args[0])] = args[0]
+            return self._read(function.short_name, func, args, kwargs)
+        if function.short_name == "requires_grad" and (source := self._source_of(args[0])) is not None:
+            return source.requires_grad
+        if not function.is_torchs:
+            self.doubt = f"it calls {function.name}, whose body replay cannot see"
+        try:
+            return self._step(function, self._text(function.name, args, kwargs), func, args, kwargs)
+        except BaseException as error:
+            self.failure = self.failure or error
+            raise
+
+    def finish(self, outputs: list[Tensor], loss: Tensor | None) -> None:
+        """The last step: which tensors the forward returned."""
+        self._finish(self._text("return", outputs, {} if loss is None else {"loss": loss}), outputs, loss)
+
+    def computation(self, constants: Sequence[Tensor] = ()) -> list[str]:
+        """The steps that are not constant, as they would be had `constants` been made in this pass and not found."""
+        found = {*map(id, constants)}
+        names = {f"w{index}": "c" for index, tensor in enumerate(self.captured) if id(tensor) in found}
+        numbers = itertools.count()
+        texts, made = [], 0
+
+        def rename(match: re.Match[str]) -> str:
+            name = match[1]
+            if name not in names:
+                names[name] = "c" if name[0] == "c" else f"#{next(numbers)}"
+            return names[name]
+
+        for text, count in self._computations:
+            renamed = _TENSOR_NAME.sub(rename, text)
+            if renamed != text and not any(mark in renamed for mark in f"#`{SIZE_SLOT}") and count > made:
+                names |= {f"t{index}": "c" for index in range(made, count)}
+            else:
+                texts.append(renamed)
+            made = count
+        return texts
+
+    def size_text(self, size: Any) -> str:
+        raise NotImplementedError
+
+    def is_computed(self, tensor: Tensor) -> bool:
+        """Whether `tensor` depends on an input or a weight, and so has no real value during this pass."""
+        raise NotImplementedError
+
+    def _read(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _step(self, function: Function, text: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _finish(self, text: str, outputs: list[Tensor], loss: Tensor | None) -> None:
+        raise NotImplementedError
+
+    def _stand_in_for_inputs(self, stand_ins: list[Tensor]) -> None:
+        self.inputs = stand_ins
+        for name, stand_in in zip(self.call.names, stand_ins, strict=True):
+            self._bind(stand_in, f"`{name}`")
+
+    def _bind(self, tensor: Tensor, name: str) -> str:
+        self._names[id(tensor)] = name
+        self._tensors[name] = tensor  # Alive, its id cannot be reused.
+        return name
+
+    def _name_new(self, tensor: Tensor, prefix: str) -> None:
+        self._bind(tensor, f"{prefix}{self._counts[prefix]}")
+        self._counts[prefix] += 1
+
+    def _name_constants(self, result: Any) -> None:
+        if isinstance(result, np.ndarray):  # It shares a constant's memory, and a write through it would go unseen.
+            result.flags.writeable = False
+        for tensor in tensors_in(result):
+            if id(tensor) not in self._names:
+                self._name_new(tensor, "c")
+                self.constants.append(tensor)
+
+    def _note_computation(self, text: str) -> None:
+        self._computations.append((text, self._counts["t"]))
+
+    def _source_of(self, tensor: Tensor) -> Tensor | None:
+        """The caller's or the model's own tensor, where `tensor` is one or stands for one."""
+        name = self._names.get(id(tensor), "w")
+        if name[0] == "w":
+            return self.consulted.setdefault(id(tensor), tensor)
+        return self.call.inputs[self.call.names.index(name[1:-1])] if name[0] == "`" else None
+
+    def _capture(self, tensor: Tensor) -> str:
+        require_plain(tensor, "a tensor that the model holds")
+        name = self._bind(tensor, f"w{len(self.captured)}")
+        self.captured.append(tensor)
+        self.consulted[id(tensor)] = tensor
+        notes = [self.forward.describe(tensor), str([*tensor.shape])]
+        if not tensor.is_contiguous():
+            notes.append(f"strides {tensor.stride()}")
+        if id(tensor) not in self.known:
+            notes.append("unnamed")
+        if self.forward.update:
+            notes.append(str(self.forward.update.rule_of(tensor)))
+        return f"{name}<{' '.join(notes)}>"
+
+    def _text(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+        self._sizes = []
+        words = [*map(self._describe, args)]
+        if kwargs:
+            words += [f"{keyword}={self._describe(value)}" for keyword, value in kwargs.items()]
+        return f"{name}({', '.join(words)}){_modes(name)}"
+
+    def _describe(self, value: Any) -> str:
+        kind = type(value)
+        if kind in _BY_REPR:
+            return repr(value)
+        if isinstance(value, Tensor):
+            return self._names.get(id(value)) or self._capture(value)
+        if isinstance(value, (tuple, list)):
+            return ("[%s]" if isinstance(value, list) else "(%s)") % ", ".join(map(self._describe, value))
+        if kind is slice:
+            return ":".join("" if end is None else self._describe(end) for end in (value.start, value.stop, value.step))
+        if kind in tree.SYMBOLIC:
+            self._sizes.append(value)
+            return SIZE_SLOT
+        if kind is torch.device:
+            return str(value.type)
+        if isinstance(value, str):
+            return fingerprint(value) if any(secret in value for secret in self._secrets) else repr(value)
+        if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+            content = fingerprint(value.tobytes()) if value.ndim else repr(value.item())
+            return f"numpy<{value.dtype} {value.shape} {content}>"
+        if isinstance(value, (int, float)) or value in (bool, int, float):
+            return repr(value)
+        self.doubt = f"it hands torch a {kind.__name__}, which replay cannot compare"
+        return f"<{kind.__name__}>"
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in the arguments or the result of a torch call."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+    elif type(value) is slice:
+        yield from tensors_in((value.start, value.stop, value.step))
+
+
+def replace(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
+    """The arguments or the result of a torch call, with each instance of `kinds` changed."""
+    if isinstance(value, kinds):
+        return change(value)
+    if isinstance(value, (tuple, list)):
+        items = [replace(item, kinds, change) for item in value]
+        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
+    if type(value) is slice:
+        return slice(*replace([value.start, value.stop, value.step], kinds, change))
+    return {key: replace(item, kinds, change) for key, item in value.items()} if type(value) is dict else value
+
+
+def _modes(name: str) -> str:
+    """The settings that change a call's result, which a forward can switch as it goes."""
+    text = " with gradients" if torch.is_grad_enabled() else ""
+    if not private.forward_grad_is_on():
+        text += " inside a Function"
+    if private.autocast_is_on():
+        text += f" autocast {autocast_dtypes()}"
+    if (default := torch.get_default_dtype()) is not torch.float32:
+        text += f" default {default}"
+    if private.function_mode_count() and (device := torch.get_default_device().type) != "cpu":
+        text += f" default {device}"
+    if "attention" in name:
+        cuda = torch.backends.cuda  # These switches govern the CPU too.
+        kernels: Any = (
+            cuda.flash_sdp_enabled,
+            cuda.mem_efficient_sdp_enabled,
+            cuda.math_sdp_enabled,
+            cuda.cudnn_sdp_enabled,
+        )
+        text += f" kernels {''.join(str(int(enabled())) for enabled in kernels)}"
+    return text
+
+
+@functools.lru_cache(maxsize=4096)
+def _identify(func: Any) -> Function:
+    if isinstance(func, private.Operator):
+        namespace, short_name = str(func).split(".")[:2]
+        return Function(str(func), short_name, namespace in ("aten", "prims", "profiler"))
+    name = func.__name__
+    if name in ("__get__", "__set__", "__delete__"):
+        attribute = getattr(func.__self__, "fget", func.__self__).__name__
+        return Function(f"Tensor.{attribute}.{name}", attribute if name == "__get__" else f"set {attribute}", True)
+    if func.__qualname__.startswith(("Tensor.", "TensorBase.")):
+        return Function(f"Tensor.{name}", name, True)
+    module = getattr(func, "__module__", None) or "torch"
+    return Function(f"{module}.{name}", name, module.partition(".")[0] == "torch")

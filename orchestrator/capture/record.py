@@ -1,0 +1,208 @@
+"""A real trace: run the forward on fake tensors, for its graph and its recording at once. Imported only on a miss."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..arguments.call import Shape, dtype_name
+from ..compat import private
+from ..compiler.graph import Graph
+from ..compiler.trace import gradients, optimizers
+from ..compiler.trace.tracer import DATA_DEPENDENT, Tracer, Untraceable
+from ..errors import CompileError, Error
+from ..guards import origins
+from .dry_run import PARTS_HINT, DryRun, dry_run
+from .forward import Forward
+from .intercept import RUN, Function, Interceptor, Step, replace, tensors_in
+
+# These read a tensor's memory without asking the dispatcher, which on a fake tensor can be a signal.
+_RAW = ("numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_", "map2_")
+_REFUSED = {
+    "set data": "assigns `.data`; use `copy_`",
+    "backward": "calls backward(); use torch.autograd.grad or orchestrator.compile_step",
+    "Tensor.grad.__get__": "reads a gradient; use torch.autograd.grad",
+    "data_ptr": "asks for a tensor's address",
+    **dict.fromkeys(_RAW, "needs the values in a tensor"),
+}
+
+
+class Traced(NamedTuple):
+    graph: Graph
+    run: DryRun
+    passes: list[list[Step]]
+    doubt: str | None
+    path: list[str]
+    """The conditions under which the model's Python goes this way. The run holds only where they do."""
+
+
+def trace(forward: Forward, shapes: list[Shape], hints: list[int]) -> Traced:
+    """Trace with the inputs at `shapes`, taking the path that the free sizes `hints` lead to."""
+    recorders: list[Recorder] = []
+
+    def listen(again: bool) -> Recorder:
+        recorders.append(Recorder(forward, shapes, Tracer(hints, forward.device)))
+        return recorders[-1]
+
+    try:
+        run = dry_run(forward, listen)
+    except Error:
+        raise
+    except Exception as error:
+        raise CompileError(_explain(error, recorders[-1].place if recorders else None)) from error
+    doubt = next((recorder.doubt for recorder in recorders if recorder.doubt), None)
+    return Traced(recorders[0].graph, run, [recorder.steps for recorder in recorders], doubt, recorders[0].path)
+
+
+class Recorder(Interceptor):
+    """Runs each call on fake twins of its tensors, under a `Tracer`. A constant call is really run as well."""
+
+    graph: Graph
+    path: list[str]
+
+    def __init__(self, forward: Forward, shapes: list[Shape], tracer: Tracer) -> None:
+        super().__init__(forward)
+        self.steps: list[Step] = []
+        self.place: str | None = None
+        """The user's line at which a call failed."""
+        self._tracer = tracer
+        pairs = zip(self.call.inputs, shapes, strict=True)
+        self._stand_in_for_inputs([tracer.input(tensor, shape, self.call.exact) for tensor, shape in pairs])
+
+    def __enter__(self) -> "Recorder":
+        self._tracer.start()
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        self._tracer.stop()
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        with self._tracer.inside_a_call(func.__name__):
+            try:
+                return super().__torch_function__(func, types, args, kwargs)
+            except Exception:
+                self.place = self.place or origins.users_line(traceback.walk_stack(sys._getframe()))
+                raise
+
+    def size_text(self, size: Any) -> str:
+        return self._tracer.size_text(size)
+
+    def is_computed(self, tensor: Tensor) -> bool:
+        return self._tracer.is_computed(tensor)
+
+    def _capture(self, tensor: Tensor) -> str:
+        if self._tracer.is_fake(tensor):  # Made where the function mode could not see.
+            self.doubt = "some of its tensors are computed outside torch's Python functions"
+            self._name_new(tensor, "t")
+            return self._names[id(tensor)]
+        text = super()._capture(tensor)
+        self._tracer.twin(tensor)
+        return text
+
+    def _read(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return func(*replace(args, Tensor, self._tracer.look_alike), **kwargs)
+
+    def _step(self, function: Function, text: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tracer = self._tracer
+        expressions = [*map(self.size_text, self._sizes)]
+        given = [*tensors_in((args, kwargs))]
+        constant = not expressions and all(map(tracer.is_constant, given))
+        if not constant and (refusal := _REFUSED.get(function.name) or _REFUSED.get(function.short_name)):
+            raise Untraceable(f"it {refusal}")
+        if not private.forward_grad_is_on():
+            tracer.check_function_arguments(given)
+        layouts = [*map(tracer.layout_of, given)]
+        fake_args, fake_kwargs = replace((args, kwargs), Tensor, tracer.twin)
+        mark, was_traced = tracer.mark(), function.short_name not in _RAW
+        try:
+            fake: Any = func(*fake_args, **fake_kwargs) if was_traced else None
+        except Exception as error:
+            if not constant or tracer.drew_since(mark) or isinstance(error, Untraceable):
+                raise
+            fake, was_traced = None, False  # It needs values, which constants have.
+        if (
+            function.short_name == "one_hot" and not constant
+        ):  # Before 2.13 it checks its labels only when they are real.
+            tracer.check_labels(tracer.twin(given[0]), fake.shape[-1])
+        if constant and not tracer.drew_since(mark):
+            result = self._run_constant(func, args, kwargs, was_traced)
+            tracer.pair_constants([*tensors_in(result)], [*tensors_in(fake)], mark)
+            self._name_constants(result)
+            self.steps.append(Step(text, [], RUN))
+            return result
+        if layouts != [*map(tracer.layout_of, given)]:
+            self.doubt = f"it changes a tensor's shape in place, with {function.name}"
+        originals = {id(tracer.twin(tensor)): tensor for tensor in given}
+        result = replace(fake, Tensor, lambda tensor: originals.get(id(tensor), tensor))
+        self.steps.append(Step(text, expressions, self._outline(result)))
+        self._note_computation(text)
+        return result
+
+    def _run_constant(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], was_traced: bool) -> Any:
+        """Where the call could not be traced, the graph must learn in another way all that it did."""
+        with self._tracer.paused():
+            if was_traced:
+                return func(*args, **kwargs)
+            state, before = torch.get_rng_state(), [(tensor, tensor.clone()) for tensor in tensors_in((args, kwargs))]
+            result = func(*args, **kwargs)
+            if not torch.equal(state, torch.get_rng_state()):
+                raise Untraceable("it draws random numbers in a way that needs the values in a tensor")
+            changed = [tensor for tensor, old in before if not torch.equal(tensor, old)]
+        for tensor in changed:
+            self._tracer.catch_up(tensor)
+        return result
+
+    def _outline(self, result: Any) -> Any:
+        """The inverse of `Replayer._answer`."""
+        if isinstance(result, Tensor):
+            if id(result) in self._names:
+                return "same", self._names[id(result)]
+            self._name_new(result, "t")
+            return "new", *self._tracer.layout_of(result), dtype_name(result.dtype), result.device.type
+        if type(result) in (tuple, list) or type(result).__module__ == "torch.return_types":
+            return type(result).__name__, [*map(self._outline, result)]
+        if type(result) not in (type(None), bool, int, float, str):
+            self.doubt = f"torch hands it a {type(result).__name__}, which replay cannot make"
+            return "value", None
+        return "value", result
+
+    def _finish(self, text: str, outputs: list[Tensor], loss: Tensor | None) -> None:
+        self.steps.append(Step(text, [], None))
+        self._note_computation(text)
+        tracer = self._tracer
+        self.doubt = self.doubt or tracer.doubt
+        with tracer.running(), tracer.inside_a_call("grad", follow=True):
+            outputs = [*map(tracer.twin, outputs)]
+            extras = {}
+            if self.forward.update and loss is not None:
+                extras = optimizers.trace_update(tracer, tracer.twin(loss), self.forward.update.rule_of)
+            elif torch.is_grad_enabled():
+                extras = gradients.trace_backward(tracer, outputs)
+            self.graph = tracer.finish(outputs, extras)
+        self.doubt = self.doubt or tracer.doubt
+        if len(tracer.captured) != len(self.captured):
+            self.doubt = self.doubt or "torch is handed some of its tensors out of sight"
+        self.path = tracer.symbols.path()
+        self.captured = tracer.captured
+        self.consulted |= {id(tensor): tensor for tensor in self.captured}
+        for index in self.graph.exposed:
+            position = index - len(self.inputs)
+            if 0 <= position < len(self.captured) and id(self.captured[position]) not in self.known:
+                raise Untraceable(
+                    "it changes or returns a tensor that neither the model holds nor a torch function made, "
+                    "such as one from torch.from_numpy or torch.FloatTensor; clone that tensor first"
+                )
+
+
+def _explain(error: Exception, place: str | None) -> str:
+    place = place or origins.users_line(reversed([*traceback.walk_tb(error.__traceback__)]))
+    if isinstance(error, DATA_DEPENDENT):
+        cause = "it needs the values in a tensor, to branch on or for a shape"
+    else:
+        cause = str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}"
+    return f"{place} cannot be traced: {cause}. Change that line, {PARTS_HINT}"

@@ -1,0 +1,1 @@
+"""Every private name, patch and difference between releases of torch and Python."""

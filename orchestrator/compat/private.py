@@ -1,0 +1,164 @@
+"""Every private name of torch that the loading side relies on. tests/test_private.py pins each."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+autocast_is_on = torch._C._is_any_autocast_enabled
+without_function_modes = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
+forward_grad_is_on = torch._C._is_fwd_grad_enabled
+function_mode_count = torch._C._len_torch_function_stack
+# Changes whenever a dict does. Python keeps this itself only before 3.12.
+dict_version: Any = vars(torch._C._dynamo.guards)["dict_version"] if sys.version_info < (3, 12) else None
+Operator = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", *BACKWARD_HOOK_TABLES)
+WEIGHT_TABLES = ("_parameters", "_buffers")
+CHILD_TABLE = "_modules"
+DETECT_CAUSAL_MASK = (torch.nn.modules.transformer, "_detect_is_causal_mask")
+
+
+def open_library(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
+    """The function in an AOTInductor library. It checks nothing: wrong inputs give wrong numbers or a signal."""
+    aoti: Any = torch._C._aoti
+    if device.type == "cuda":
+        runner = aoti.AOTIModelContainerRunnerCuda(str(path), 1, str(device), str(path.parent))
+    else:
+        runner = aoti.AOTIModelContainerRunnerCpu(str(path), 1)
+    run: Callable[[list[Tensor]], list[Tensor]] = runner.run  # On CUDA it takes the current stream at each call.
+    return run
+
+
+def tensor_guard(tensors: Sequence[Tensor], *, geometry: bool) -> Callable[..., bool]:
+    """A check, in C++, that its arguments are like `tensors`, which must be distinct.
+
+    It compares type, dtype, device, rank, `requires_grad` and dispatch keys, and with `geometry` sizes and strides.
+    """
+    free = [[None] * tensor.dim() for tensor in tensors]
+    sizes = [list(tensor.shape) for tensor in tensors] if geometry else free
+    strides = [list(tensor.stride()) for tensor in tensors] if geometry else free
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
+    return check
+
+
+def modes() -> tuple[Any, ...]:
+    """The settings of this thread that can change what a model computes. This runs on every call."""
+    return (
+        torch.is_grad_enabled(),
+        autocast_is_on() and (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")),
+        torch.get_default_dtype(),
+        torch._C._get_deterministic_algorithms(),
+        function_mode_count() and (torch.get_default_device(), *foreign_modes()),
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._are_functorch_transforms_active(),
+        forward_ad._current_level,
+    )
+
+
+def foreign_modes() -> list[str]:
+    """The active modes and transforms that change what torch calls do. `torch.device(...)` is not one."""
+    stack = [*torch.overrides._get_current_function_mode_stack()]
+    stack += map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    names = [type(mode).__name__ for mode in stack if type(mode).__module__ != "torch.utils._device"]
+    names += ["a torch.func transform"] * torch._C._are_functorch_transforms_active()
+    return names + ["forward-mode differentiation"] * (forward_ad._current_level >= 0)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> bool:
+    on_weights = any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in weights)
+    return on_weights or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def awaits_gradient(tensor: Tensor) -> bool:
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Otherwise a scheduler warns that the optimizer has not stepped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def add_one(counters: list[Tensor]) -> None:
+    torch._foreach_add_(counters, 1)
+
+
+class Placeholder(Tensor):
+    """A tensor with a shape and no data, which fails loudly if anything computes with it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{func} was given one of Orchestrate's placeholders, which hold no data")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Placeholder({tuple(self.shape)})"
+
+
+class _Observers(list[int]):
+    """The threads that are inside `as_compiling`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lock = threading.Lock()
+
+    def has_this_thread(self) -> bool:
+        return threading.get_ident() in self
+
+
+def _ask(in_dry_run: Callable[[], bool], flag: str) -> bool:
+    """The body that torch's two functions borrow, and so run with their own globals."""
+    return in_dry_run() or bool(globals()[flag])
+
+
+_observers = _Observers()
+os.register_at_fork(after_in_child=_observers.__init__)  # type: ignore[misc]
+in_dry_run = _observers.has_this_thread
+
+
+def _is_exporting() -> bool:
+    """TorchScript asks too, from C++, and on a yes fails to call its modules."""
+    return in_dry_run() and "is_exporting" in sys._getframe(2).f_code.co_names
+
+
+_QUESTIONS = [
+    (torch.compiler.is_compiling, torch.compiler.is_compiling.__code__, (in_dry_run, "_is_compiling_flag")),
+    (torch.compiler.is_exporting, torch.compiler.is_exporting.__code__, (_is_exporting, "_is_exporting_flag")),
+]
+
+
+@contextlib.contextmanager
+def as_compiling() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` and `is_exporting()` true, on this thread alone.
+
+    Libraries such as transformers ask, and then avoid branching on data. torch's own flags are process-wide, and
+    replacing the functions would miss code that has imported them by name, so their bodies are swapped.
+    """
+    with _observers.lock:
+        _observers.append(threading.get_ident())
+        for function, _, arguments in _QUESTIONS:
+            function.__defaults__, function.__code__ = arguments, _ask.__code__
+    try:
+        yield
+    finally:
+        with _observers.lock:
+            _observers.remove(threading.get_ident())
+            for function, code, _ in () if _observers else _QUESTIONS:
+                function.__code__, function.__defaults__ = code, None

@@ -1,0 +1,95 @@
+"""A graph to the files and details of an entry."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import CompileError, Error
+from .. import graph as graphs
+from . import inductor, partition
+from ..graph import Graph, Input
+from .inductor import Site
+from ..symbols import Symbols
+
+
+def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> dict[str, Any]:
+    """Write the libraries into `folder`, and return what `acquire.executable` needs to know of them."""
+    symbols = Symbols(hints, site.device)
+    # The dynamic loader knows a library by its path, so a rebuilt entry must not reuse one.
+    stem = os.urandom(4).hex()
+    libraries: dict[str, str] = {}
+    routes = set()
+
+    def add(role: str, function: inductor.Function, inputs: Sequence[Tensor], storages: Sequence[Any]) -> None:
+        libraries[role] = f"{role}-{stem}.so"
+        routes.add(inductor.build_library(function, inputs, storages, site, folder / libraries[role]))
+
+    try:
+        with _modes_of(graph), symbols.oblivious():
+            for condition in graph.conditions:
+                bool(graphs.evaluate(condition, symbols.values))  # Asking makes torch assume it here too.
+            inputs = [symbols.tensor(description) for description in graph.inputs]
+            extras = {key: value for key, value in graph.extras.items() if key != "tangents"}
+            if "tangents" in graph.extras:
+                tangents = [symbols.tensor(Input(*description)) for description in graph.extras["tangents"]]
+                halves = partition.split(graph, _as_function(graph, site), inputs, tangents, symbols)
+                add("forward", *halves.forward)
+                add("backward", *halves.backward)
+                extras["saved_inputs"] = halves.saved_inputs
+            elif graph.outputs or graph.mutated:
+                indices = {description.name: index for index, description in enumerate(graph.inputs)}
+                add("forward", _as_function(graph, site), inputs, [indices.get(name, name) for name in graph.storages])
+    except (Error, OSError):
+        raise
+    except Exception as error:
+        raise CompileError(f"Inductor cannot build the model: {type(error).__name__}: {error}") from error
+    constants = graph.inputs[len(graph.inputs) - len(graph.constants) :]
+    return {
+        "libraries": libraries,
+        "route": "stock" if "stock" in routes else "lean",
+        "constants": [
+            (text, item.shape, item.dtype, item.device) for text, item in zip(graph.constants, constants, strict=True)
+        ],
+        "conditions": [*dict.fromkeys(graph.conditions + symbols.conditions())],
+        "output_count": len(graph.outputs),
+        "returns": graph.returns,
+        "mutated": graph.mutated,
+        "exposed": graph.exposed,
+        "faults": graph.faults,
+        **extras,
+    }
+
+
+def _as_function(graph: Graph, site: Site) -> inductor.Function:
+    """From the inputs and any tangents to the outputs and any gradients."""
+    results = [*graph.outputs, *(name for _, name in graph.extras.get("gradients", ()))]
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        before = {index: tensors[index].clone() for index in graph.mutated if graph.faults}
+        values = graphs.interpret(graph, tensors, site.device, partition.marked)
+        for index, old in before.items():  # A call that fails a check changes nothing.
+            tensors[index].copy_(torch.where(values[graph.outputs[-1]] == 0, tensors[index], old))
+        return [values[name] for name in results]
+
+    return run
+
+
+def _modes_of(graph: Graph) -> contextlib.ExitStack:
+    """Autocast and gradients are in the operations already. The other two are process-wide, and differ in a worker."""
+    stack = contextlib.ExitStack()
+    for context in (torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast()):
+        stack.enter_context(context)
+    switches: Any = (
+        (torch.get_default_dtype, torch.set_default_dtype, getattr(torch, graph.default_dtype)),
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, graph.deterministic),
+    )
+    for get, put, wanted in switches:
+        if get() != wanted:
+            stack.callback(put, get())
+            put(wanted)
+    return stack

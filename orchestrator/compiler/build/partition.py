@@ -1,0 +1,107 @@
+"""Splitting a graph that has gradients into a forward and a backward, by torch's min-cut partitioner."""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._functorch.aot_autograd import aot_export_module
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import config
+from torch._inductor.decomposition import select_decomp_table
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .. import graph as graphs
+from ..graph import Graph, Input, Operation
+from .inductor import AS_IN_EAGER, Function, as_module, memory_root
+from ..symbols import Symbols
+
+Half = tuple[Function, Sequence[Tensor], Sequence[Hashable]]
+"""The first three arguments of `build_library`."""
+
+
+class Halves(NamedTuple):
+    forward: Half
+    """From the inputs to the outputs, then the saved tensors."""
+    backward: Half
+    """From the saved tensors and the tangents to the gradients."""
+    saved_inputs: list[int]
+    """The inputs whose memory is saved, and so must not change before the backward."""
+
+
+def marked(operation: Operation) -> contextlib.AbstractContextManager[Any]:
+    """Marks what an activation checkpoint asks to recompute."""
+    return (
+        fx.traceback.annotate({"recompute": operation.checkpoint}) if operation.checkpoint else contextlib.nullcontext()
+    )
+
+
+def split(graph: Graph, joint: Function, inputs: list[Tensor], tangents: list[Tensor], symbols: Symbols) -> Halves:
+    count = len(graph.outputs) + len(graph.extras["gradients"])
+    with config.patch(AS_IN_EAGER), fx.traceback.preserve_node_meta():
+        module: Any = as_module(joint, inputs + tangents, count)
+        module, signature = aot_export_module(
+            module, inputs + tangents, trace_joint=False, decompositions=select_decomp_table()
+        )
+    placeholders = module.graph.find_nodes(op="placeholder")
+    names = [node.name for node in placeholders]
+    mutated = [names.index(name) for name in signature.user_inputs_to_mutate.values()]  # Their new values come first.
+    _label(module, placeholders, len(inputs))
+    kept = len(mutated) + len(graph.outputs)
+    forward, backward = min_cut_rematerialization_partition(module, None, compiler="inductor", num_fwd_outputs=kept)
+
+    # Only tensors can cross between libraries. The free sizes cross as the shape of an empty one.
+    returned: Any = forward.graph.output_node().args[0]
+    positions = [at for at in range(kept, len(returned)) if isinstance(returned[at].meta["val"], Tensor)]
+    saved = {returned[at].name: returned[at] for at in positions}
+    input_indices = {node: index for index, node in enumerate(forward.graph.find_nodes(op="placeholder"))}
+    roots = [input_indices.get(memory_root(node)) for node in saved.values()]
+    carrier = Input("sizes", [0, *symbols.values], None, "uint8", symbols.device.type)
+
+    def run_forward(*tensors: Tensor) -> list[Tensor]:
+        results = forward(*tensors)
+        sizes = graphs.symbols_in(graph.inputs, tensors)
+        shape = [0, *(sizes[name] for name in symbols.values)]
+        keep = [
+            results[at].clone() if root in mutated else results[at] for at, root in zip(positions, roots, strict=True)
+        ]
+        for index, value in zip(mutated, results, strict=False):
+            tensors[index].copy_(value)
+        return [*results[len(mutated) : kept], torch.empty(shape, dtype=torch.uint8, device=symbols.device), *keep]
+
+    def run_backward(sizes: Tensor, *tensors: Tensor) -> list[Tensor]:
+        values = dict(zip([*saved, *(node.name for node in placeholders[len(inputs) :])], tensors, strict=True))
+        free = graphs.symbols_in([carrier], [sizes])
+        arguments = [
+            values[node.name] if node.name in values else graphs.evaluate(symbols.size(node.meta["val"]), free)
+            for node in backward.graph.find_nodes(op="placeholder")
+        ]
+        return [*backward(*arguments)]
+
+    # Autograd cannot see memory shared through a library, so no output may share any with an input or a saved tensor.
+    labels = [*(f"output {name}" for name in graph.storages), "sizes"]
+    labels += ["saved" if root is None or root in mutated else root for root in roots]  # type: ignore[misc]
+    examples = [symbols.tensor(carrier), *(_like(node.meta["val"], symbols) for node in saved.values()), *tangents]
+    return Halves(
+        forward=(run_forward, inputs, labels),
+        backward=(run_backward, examples, [name + str(index) for index, name in graph.extras["gradients"]]),
+        saved_inputs=sorted({root for root in roots if root is not None and root not in mutated}),
+    )
+
+
+def _label(module: fx.GraphModule, placeholders: list[fx.Node], input_count: int) -> None:
+    """The partitioner tells tangents by their names, and checkpoints by their tags."""
+    for index, node in enumerate(placeholders):
+        node.target = node.name = f"primals_{index}" if index < input_count else f"tangents_{index}"
+    for node in module.graph.nodes:
+        if node.meta.get("custom", {}).get("recompute"):
+            node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+            node.meta["ac_graph_id"] = node.meta["custom"]["recompute"]
+    module.recompile()
+
+
+def _like(tensor: Tensor, symbols: Symbols) -> Tensor:
+    """A tensor of the same geometry that shares no memory."""
+    with symbols.fake_mode:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)

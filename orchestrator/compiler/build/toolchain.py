@@ -1,0 +1,136 @@
+"""The C++ compiler, its flags, and the precompiled headers that all builds share.
+
+The headers take longer than all else in a cold compile, and depend on no model. So they are built in the background,
+while the model is traced, and kept in the cache. Run as a program, this file builds them.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from ...cache import targets
+from ...cache.store import Cache, digest
+from ...errors import CompileError, CompilerMissing
+
+_HERE = Path(__file__).parent
+_VECTOR_MACROS = {"x86-64-v3": ["-DCPU_CAPABILITY_AVX2"], "x86-64-v4": ["-DCPU_CAPABILITY_AVX512"]}
+_COMMON = ["-std=c++20", "-fPIC", "-pipe", "-w", "-fvisibility=hidden", "-fno-gnu-unique", "-DNDEBUG"]
+_COMMON += ["-DTORCH_INDUCTOR_CPP_WRAPPER", "-DSTANDALONE_TORCH_HEADER", "-DC10_USING_CUSTOM_GENERATED_MACROS"]
+# The kernels get the arithmetic that Inductor asks for. The wrapper only calls them, and optimising it takes seconds.
+_KERNEL_FLAGS = ["-O3", "-fopenmp", "-fno-trapping-math", "-ffp-contract=off", "-fno-tree-loop-vectorize"]
+UNITS = {"kernels": _KERNEL_FLAGS, "wrapper": ["-O0"]}
+
+# Runs a command, and ends it with all its children as soon as standard input closes, which it does when we die. The
+# parent-death signal would leave cc1plus running.
+_LIFELINE = (
+    'exec 3<&0; "$@" & job=$!; (read -r _ <&3; kill 0) >&- 2>&- & wait $job; status=$?; kill $!; wait; exit $status'
+)
+
+_warming: dict[tuple[int, Path], "subprocess.Popen[str]"] = {}
+
+
+def compiler() -> str:
+    name = os.environ.get("CXX") or "g++"
+    if not (path := shutil.which(name)):
+        raise CompilerMissing(
+            f"compiling needs a C++ compiler, and `{name}` is not on the PATH; install one "
+            "(Debian and Ubuntu: `apt-get install g++`; Fedora: `dnf install gcc-c++`), or name it in CXX"
+        )
+    return path
+
+
+@functools.cache
+def is_gcc(path: str) -> bool:
+    return "Free Software Foundation" in subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+
+
+@functools.cache
+def torch_folder() -> Path:
+    spec = find_spec("torch")
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+def command(unit: str, cpu: str) -> list[str]:
+    """The start of the command that compiles one of `UNITS`, or its header."""
+    include = [f"-I{torch_folder() / 'include'}", f"-fmacro-prefix-map={torch_folder()}=torch"]
+    return [compiler(), *_COMMON, *UNITS[unit], f"-march={cpu}", *_VECTOR_MACROS.get(cpu, ()), *include]
+
+
+def start(arguments: Sequence[object]) -> "subprocess.Popen[str]":
+    pipe = subprocess.PIPE
+    line = ["/bin/sh", "-c", _LIFELINE, "sh", *map(str, arguments)]
+    return subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, process_group=0, text=True)
+
+
+def run(*commands: Sequence[object], doing: str = "the C++ compiler") -> None:
+    """Run commands side by side."""
+    with contextlib.ExitStack() as stack:
+        for process in [stack.enter_context(start(arguments)) for arguments in commands]:
+            assert process.stdout
+            output = process.stdout.read()
+            if process.wait():
+                raise CompileError(f"{doing} failed:\n{output[:4000]}")
+
+
+def warm_up(cache: Cache, target: str) -> None:
+    """Start building the headers, unless they are there. It returns at once."""
+    cpu = targets.split(targets.resolve(target, targets.this_host()))[0]
+    with contextlib.suppress(CompilerMissing):  # Without a compiler, a trace may still find its executable.
+        folder = _folder(cache, cpu)
+        builder = _warming.get((os.getpid(), folder))
+        if not folder.exists() and (not builder or builder.poll() is not None) and is_gcc(compiler()):
+            _warming[os.getpid(), folder] = start([sys.executable, "-P", "-m", __name__, cache.root, cpu])
+
+
+def headers(cache: Cache, cpu: str) -> Path:
+    """The folder that holds `<unit>.h`: precompiled once the builder is done, or plain if it failed."""
+    warm_up(cache, cpu)
+    folder = _folder(cache, cpu)
+    if builder := _warming.pop((os.getpid(), folder), None):
+        with builder:
+            assert builder.stdout
+            builder.stdout.read()
+            builder.wait()
+    with contextlib.suppress(OSError):
+        os.utime(folder)  # Eviction reads this time.
+    return folder if folder.exists() else _HERE
+
+
+def _folder(cache: Cache, cpu: str) -> Path:
+    stamps = [Path(compiler()).stat().st_mtime_ns, (torch_folder() / "version.py").read_text()]
+    units = [(command(unit, cpu), (_HERE / f"{unit}.h").read_text()) for unit in UNITS]
+    return cache.toolchains / digest([stamps, units])
+
+
+def _precompile(cache: Cache, cpu: str) -> None:
+    from ...cache.lock import Lock  # Slow to import, and needed only here.
+
+    folder = _folder(cache, cpu)
+    lock = Lock(cache, f"toolchain-{folder.name}")
+    lock.acquire()
+    if not folder.exists():
+        with cache.scratch() as scratch:
+            copies = {unit: Path(shutil.copy(_HERE / f"{unit}.h", scratch)) for unit in UNITS}
+            run(
+                *(
+                    [*command(unit, cpu), "-xc++-header", _HERE / copy.name, "-o", f"{copy}.gch"]
+                    for unit, copy in copies.items()
+                )
+            )
+            for path in scratch.iterdir():
+                path.chmod(cache.file_mode)
+            shutil.move(scratch, cache.make_folder(cache.toolchains) / folder.name)
+    lock.release()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the scratch folder goes too.
+    _precompile(Cache(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,1 @@
+"""From a forward's ATen calls to a graph."""

@@ -1,0 +1,48 @@
+"""Activation checkpoints, traced as plain calls whose operations are marked to be recomputed.
+
+torch's own would recompute dropout from a saved random state, which no graph can hold, and so draw other masks.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from ...compat.patches import patched
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+_GENERATOR = f"_checkpoint_without_reentrant_generator{'_impl' * (torch.__version__ >= '2.14')}"
+
+
+@contextlib.contextmanager
+def inlined(tracer: "Tracer") -> Iterator[None]:
+    @contextlib.contextmanager
+    def region() -> Iterator[None]:
+        if torch.is_grad_enabled():
+            tracer.doubt = "it checkpoints activations"
+        tracer.checkpoint_count += 1
+        outer, tracer.checkpoint = tracer.checkpoint, tracer.checkpoint or tracer.checkpoint_count
+        try:
+            yield
+        finally:
+            tracer.checkpoint = outer
+
+    def non_reentrant(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+        with region():
+            yield
+
+    def reentrant(original: Any, function: Callable[..., Any], preserve_random_state: bool, *args: Any) -> Any:
+        # This kind gives no gradient at all unless an argument needs one.
+        needed = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
+        with region(), torch.set_grad_enabled(needed and torch.is_grad_enabled()):
+            return function(*args)
+
+    with (
+        patched(torch.utils.checkpoint, _GENERATOR, non_reentrant),
+        patched(torch.utils.checkpoint.CheckpointFunction, "apply", reentrant),
+    ):
+        yield

@@ -1,0 +1,70 @@
+"""The operators that need more than to be written down, for the library to do what eager does."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from ..graph import flatten
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+aten = torch.ops.aten
+
+
+def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    faults, family = tracer.faults, operator.overloadpacket
+    if family is aten._assert_async:
+        return faults.require(args[0], args[1] if args[1:] else "an assertion failed")
+    if family is aten._linalg_check_errors:  # It returns nothing, so Inductor may drop it.
+        return faults.require(tracer.emit(aten.eq.Scalar, args[0], 0), f"{args[1]} failed on this matrix")
+    if family is aten._is_all_true:  # Only to validate, as torch.distributions does.
+        faults.require(args[0], "an argument is not valid, such as a distribution's")
+        with tracer.paused():
+            true = torch.ones((), dtype=torch.bool, device=args[0].device)
+        return tracer.spell_out(true)
+    if family in (aten.squeeze, aten.squeeze_):
+        _note_squeezed_sizes(*args)
+    if family is aten.slice and torch.__version__ < "2.13":
+        _note_slice_bounds(*args, **kwargs)
+    if operator.namespace == "aten":
+        faults.make_safe(operator, args, kwargs)
+    result = tracer.emit(operator, *args, **kwargs)
+    if operator is aten.cat.default and sum(not statically_known_true(part.numel() == 0) for part in args[0]) == 1:
+        # Inductor drops such a cat, and with it the layout that later views rely on.
+        return tracer.emit(aten.clone.default, result, memory_format=suggest_memory_format(result))
+    return result
+
+
+def written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    schema = operator._schema
+    values = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    names = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
+    if "batch_norm" in schema.name and "backward" not in schema.name and values.get("training"):
+        names += ["running_mean", "running_var"]  # Its schema does not say so.
+    return [tensor for tensor in tree_leaves([values.get(name) for name in names]) if isinstance(tensor, Tensor)]
+
+
+def _note_squeezed_sizes(tensor: Tensor, axes: int | list[int] | None = None) -> None:
+    """Squeezing is the one operation that differs at size 1 and notes no condition. Asking notes it."""
+    if tensor.dim():
+        for axis in range(tensor.dim()) if axes is None else flatten(axes):
+            if not statically_known_true(tensor.shape[axis] != 1):
+                bool(tensor.shape[axis] == 1)
+
+
+def _note_slice_bounds(tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
+    """Older releases give up on a slice unless they know on which side of a free size its bounds lie."""
+    size, bounds = tensor.shape[dim], []
+    for bound, default in ((start, 0), (end, size)):
+        if bound is None or statically_known_true(bound == sys.maxsize):
+            bounds.append(default)
+        else:
+            bounds.append(min(bound, size) if bound >= 0 else max(bound + size, 0))
+    bool(bounds[1] >= bounds[0])

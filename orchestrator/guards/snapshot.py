@@ -1,0 +1,141 @@
+"""The check, on every call, that nothing which a forward can read has changed.
+
+Walking a model's modules costs 6% of a call to MiniLM. So everything is laid out flat beforehand, and compared by
+identity at C speed.
+"""
+
+import gc
+from collections.abc import Collection
+from itertools import chain
+from operator import call, is_
+from typing import Any
+
+import numpy as np
+
+from ..compat import private
+
+ABSENT: Any = object()
+_OWNED_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE)
+
+
+class Notes:
+    """Places, each with what it held. Where a note begins with a name, that is for messages."""
+
+    def __init__(self) -> None:
+        self.attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        """An object's `__dict__`, and a copy."""
+        self.tables: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
+        """A module's weights, children or hooks, and a copy."""
+        self.containers: list[tuple[str, Any, Any]] = []
+        self.slots: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        """One name in the namespace of a class or a Python module."""
+        self.classes: dict[int, tuple[type, Any]] = {}
+        """By the id of its namespace: a class, and that namespace."""
+        self.fields: list[tuple[str, Any, str, Any]] = []
+        """What `getattr` reaches in no dict: a closure's cell, a slot, a function's defaults."""
+        self.arrays: list[tuple[str, np.ndarray, bytes]] = []
+
+    def leave_out(self, table: dict[str, Any], names: Collection[str]) -> None:
+        """Stop watching these entries of a module's table. The others are then watched one by one."""
+        ((_, _, old),) = (note for note in self.tables if note[1] is table)
+        self.tables = [note for note in self.tables if note[1] is not table]
+        self.slots |= {(id(table), name): (table, name, value) for name, value in old.items() if name not in names}
+
+    def count(self, value: Any) -> int:
+        """In how many places `value` was found."""
+        held: list[Collection[Any]] = [old.values() for _, old in self.attributes]
+        held += [views(old)[-1] for _, _, old in self.tables + self.containers]
+        held += [[note[-1] for note in (*self.slots.values(), *self.fields)]]
+        return sum(item is value for item in chain.from_iterable(held))
+
+    def own_slots(self) -> list[tuple[Any, str, Any]]:
+        """Without those of torch that were set only while the trace lasted."""
+        return [
+            (namespace, name, old)
+            for namespace, name, old in self.slots.values()
+            if namespace.get(name) is old
+            or not str(namespace.get("__name__") or namespace.get("__module__")).startswith("torch.")
+        ]
+
+
+class Snapshot:
+    def __init__(self, notes: Notes) -> None:
+        self._dicts = _Dicts(notes)
+        sequences = [(now, old) for _, now, old in notes.containers if not isinstance(now, dict)]
+        fields = [field for field in notes.fields if field[3] is not ABSENT]
+        self._sequences, self._lengths = [now for now, _ in sequences], [len(old) for _, old in sequences]
+        self._owners, self._fields = [field[1] for field in fields], [field[2] for field in fields]
+        self._values = [*chain.from_iterable(old for _, old in sequences), *(field[3] for field in fields)]
+        self._arrays = notes.arrays
+        self._weights = [(table, old) for name, table, old in notes.tables if old and name in _OWNED_TABLES]
+
+    def holds(self) -> bool:
+        present = chain(chain.from_iterable(self._sequences), map(getattr, self._owners, self._fields))
+        try:
+            return (
+                self._dicts.hold()
+                and [*map(len, self._sequences)] == self._lengths
+                and all(map(is_, present, self._values))
+                and (not self._arrays or all(array.tobytes() == content for _, array, content in self._arrays))
+            )
+        except (AttributeError, RuntimeError, ValueError):  # A field was deleted, or another thread resized a dict.
+            return False
+
+    def has_same_weights(self) -> bool:
+        """If not, this only keeps the old ones in memory. Other changes, such as `train()`, are often undone."""
+        return all(table.get(name) is value for table, old in self._weights for name, value in old.items())
+
+    def can_stand_for(self, other: "Snapshot") -> bool:
+        """Whether this checks what `other` does, so that the calls of many shapes can share one."""
+        mine, theirs = (each._values + each._dicts.values for each in (self, other))
+        return (
+            (len(mine), self._dicts.names, self._fields, self._lengths, len(self._arrays))
+            == (len(theirs), other._dicts.names, other._fields, other._lengths, len(other._arrays))
+            and all(map(is_, mine, theirs))
+            and self.holds()
+        )
+
+
+class _Dicts:
+    """Attributes, tables, globals and classes, which are most of what is watched."""
+
+    def __init__(self, notes: Notes) -> None:
+        pairs = notes.attributes + [
+            (now, old) for _, now, old in notes.tables + notes.containers if isinstance(now, dict)
+        ]
+        slots, classes = notes.own_slots(), [namespace for _, namespace in notes.classes.values()]
+        self._views = [view for now, old in pairs if old for view in views(now)]
+        self._getters, self.names = [owner.get for owner, _, _ in slots], [name for _, name, _ in slots]
+        self.values = [
+            *(item for _, old in pairs for view in views(old) for item in view),
+            *(slot[2] for slot in slots),
+        ]
+        # A class that gains a method may override one.
+        self._sized = [dict.keys(now) for now, _ in pairs] + classes
+        self._lengths = [len(old) for _, old in pairs] + [*map(len, classes)]
+        namespaces = {id(owner): owner for owner, _, _ in slots if isinstance(owner, dict)}
+        self._all = [*(now for now, _ in pairs), *namespaces.values(), *gc.get_referents(*classes)]
+        self._versions: list[int] | None = None
+
+    def hold(self) -> bool:
+        # A call has pushed all this out of the CPU's caches, so reading one word of each dict is far quicker.
+        versions = private.dict_version and [*map(private.dict_version, self._all)]
+        if versions and versions == self._versions:
+            return True
+        present = chain(chain.from_iterable(self._views), map(call, self._getters, self.names))
+        if [*map(len, self._sized)] != self._lengths or not all(map(is_, present, self.values)):
+            return False
+        self._versions = versions
+        return True
+
+
+def views(container: Any) -> tuple[Collection[Any], ...]:
+    """Live views of a container, past any method that its class overrides."""
+    return (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
+
+
+def read_field(owner: Any, field: str) -> Any:
+    try:
+        return getattr(owner, field)
+    except (AttributeError, ValueError):  # An unset slot or an empty cell.
+        return ABSENT

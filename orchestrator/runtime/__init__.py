@@ -1,1 +1,0 @@
-"""The compiled module: guards, replay and loading. A hit imports neither Dynamo nor Inductor."""

@@ -1,0 +1,94 @@
+"""The compiled module stands in for the model."""
+
+import copy
+import io
+
+import pytest
+import torch
+from support.models import Lambda, assert_same, check, checked, mlp, statuses
+from torch import nn
+
+import orchestrator
+
+pytestmark = pytest.mark.usefixtures("inference")
+
+
+def test_forward_can_be_wrapped():
+    model, x = mlp(), torch.randn(4)
+    fast, expected = orchestrator.compile(model), model(x) + 1
+    original = fast.forward
+    fast.forward = lambda x: original(x) + 1
+    assert_same(check(fast, model, x), expected)
+
+
+def test_a_transform_is_refused():
+    fast = checked(mlp(), torch.ones(4))
+    with pytest.raises(orchestrator.UsageError, match=r"torch\.func"):
+        torch.vmap(fast)(torch.ones(2, 4))
+
+
+def test_the_compiled_module_stands_in_for_the_model(inference):
+    class Model(nn.Linear):
+        def doubled(self, x):
+            return self(x) * 2
+
+        def close(self):
+            raise AssertionError("our name wins")
+
+    model, x = Model(4, 2), torch.randn(4)
+    model.register_forward_hook(lambda module, args, output: output + 1)
+    with orchestrator.compile(model) as fast:
+        assert isinstance(fast, Model)
+        assert (list(fast.state_dict()), fast.in_features, fast.eval().training, model.training) == (
+            ["weight", "bias"],
+            4,
+            False,
+            False,
+        )
+        assert_same(fast.doubled(x), model.doubled(x))
+        assert statuses(fast) == ["compiled"]
+        assert_same(fast.forward(x), model.forward(x))
+    check(fast, model, x)
+    assert statuses(fast) == ["compiled", "compiled", "loaded"]
+
+
+def test_copies_are_compiled_modules_with_weights_of_their_own():
+    model, x, file = mlp(), torch.randn(4), io.BytesIO()
+    fast = checked(model, x)
+    torch.save(fast, file)
+    file.seek(0)
+    for other in (copy.deepcopy(fast), torch.load(file, weights_only=False)):
+        check(other, model, x)
+        assert statuses(other) == ["loaded"]
+        assert other[0].weight is not model[0].weight
+    assert type(fast[:2]) is nn.Sequential
+
+
+def test_equal_parts_of_an_untraceable_model_share_one_executable(inference):
+    model = Lambda(
+        lambda self, x: self.second(self.first(x) * int(x.argmax() + 1)), first=nn.Linear(4, 4), second=nn.Linear(4, 4)
+    )
+    plain, x = copy.deepcopy(model), torch.randn(4)
+    with pytest.raises(orchestrator.CompileError, match=r"model\.block = orchestrator\.compile\(model\.block\)"):
+        orchestrator.compile(model)(x)
+    model.first, model.second = orchestrator.compile(model.first), orchestrator.compile(model.second)
+    check(model, plain, x)
+    assert_same(model.state_dict(), plain.state_dict())
+    inference.assert_compiled_once()
+    checked(nn.Sequential(model.first, nn.Tanh()), x)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"on_miss": "sometimes"}, "on_miss is 'sometimes'"),
+        ({"target": "pentium"}, "target 'pentium'"),
+        ({"dynamic": {"input": [0]}}, "dynamic is"),
+        ({"dynamic": {"x": {0: "n"}}}, "no argument of the model; it has input"),
+        ({"dynamic": {"input": {5: "n"}}}, "axis 5 of `input`"),
+        ({"options": {"no.such": 1}}, "no Inductor option"),
+    ],
+)
+def test_a_bad_keyword_is_named(keywords, message):
+    with pytest.raises(orchestrator.UsageError, match=message):
+        orchestrator.compile(mlp(), **keywords)(torch.ones(4))

@@ -1,0 +1,127 @@
+"""`dynamic`: one executable for every size that the model treats alike."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support.models import Lambda, check, checked, mlp, statuses
+from torch import nn
+
+import orchestrator
+from orchestrator.dispatch import engine
+
+pytestmark = pytest.mark.usefixtures("inference")
+FREE = {"args": {0: "n"}}
+
+
+def sweep(model, sizes, make=torch.randn, dynamic=FREE):
+    fast = orchestrator.compile(model, dynamic=dynamic)
+    for size in sizes:
+        check(fast, model, make(size))
+    return fast
+
+
+def test_one_executable_serves_every_batch_and_length_and_one_replay_vouches_for_all(inference, monkeypatch):
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    orchestrator.compile(model, dynamic={"src": {0: "batch", 1: "seq"}}).prepare(torch.randn(1, 1, 8))
+    consumer = checked(model, torch.randn(3, 5, 8))
+    monkeypatch.delattr(engine, "acquire")
+    for shape in ((1, 1), (1, 7), (7, 1), (2, 2), (33, 100)):
+        check(consumer, model, torch.randn(*shape, 8))
+    inference.assert_compiled_once()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: x[:, None].squeeze() + 1,
+        lambda self, x: x * 2 if x.shape[0] == 1 else x * 3,
+    ],
+    ids=["squeeze", "branch"],
+)
+def test_size_one_gets_a_second_executable_where_the_model_differs(function):
+    assert statuses(sweep(Lambda(function), [4, 1, 9, 1])) == ["compiled"] * 2
+
+
+def test_slices_are_right_at_sizes_below_their_bounds():
+    sweep(Lambda(lambda self, x: (x[:3] * 2, x[1:].sum(), x[-2:] + 1)), [8, 3, 2, 1, 0, 5])
+
+
+def test_an_index_past_a_short_axis_is_an_error():
+    fast = sweep(Lambda(lambda self, x: x[2] + x.sum()), [5, 3])
+    with pytest.raises(orchestrator.CompileError, match="out of"):
+        fast(torch.randn(2))
+
+
+def test_the_end_of_a_range_and_past_it():
+    model = Lambda(lambda self, x: x + self.table[: x.shape[0]], table=torch.randn(16))
+    fast = sweep(model, [4, 16, 1])
+    with pytest.raises(orchestrator.CompileError, match="broadcast"):
+        fast(torch.randn(17))
+    check(fast, model, torch.randn(15))
+
+
+def test_two_axes_that_must_agree():
+    model = Lambda(lambda self, a, b: a + b)
+    for labels in ("nn", "nm"):
+        fast = orchestrator.compile(model, dynamic={"args[0]": {0: labels[0]}, "args[1]": {0: labels[1]}})
+        for a, b in ((4, 4), (9, 9), (4, 1), (1, 1)):
+            check(fast, model, torch.randn(a), torch.randn(b))
+        with pytest.raises(orchestrator.CompileError):
+            fast(torch.randn(4), torch.randn(5))
+
+
+def test_an_axis_that_must_divide_by_six():
+    fast = sweep(Lambda(lambda self, x: x.view(-1, 6).sum(0)), [12, 60, 18])
+    assert statuses(fast) == ["compiled"]
+    check(fast, fast._engine.model, torch.randn(6))
+    with pytest.raises(orchestrator.CompileError, match="invalid"):
+        fast(torch.randn(13))
+
+
+@pytest.mark.parametrize("test", [lambda n, k: n > k, lambda n, k: n % k == 0], ids=["limit", "multiple"])
+def test_a_changed_condition_is_noticed_at_the_sizes_where_it_matters(test):
+    model = Lambda(lambda self, x: x * 2 if test(x.shape[0], self.k) else x - 1, k=4)
+    fast = sweep(model, [12, 8])
+    model.k = 6
+    for other in (fast, orchestrator.compile(model)):
+        for size in (12, 8, 6, 5):
+            check(other, model, torch.randn(size))
+
+
+def test_arithmetic_on_sizes_and_sizes_in_the_result():
+    def function(self, x):
+        n = x.shape[0]
+        return x * n**-0.5 + torch.arange(n) / (n + 1), x.repeat(2)[: n + n // 2], x.shape, n * 2
+
+    model = Lambda(function)
+    fast = sweep(model, [4, 9, 30])
+    assert statuses(fast) == ["compiled"]
+    consumer = checked(model, torch.randn(11))
+    check(consumer, model, torch.randn(6))
+
+
+def test_a_model_that_fixes_an_axis_is_right_and_says_so(caplog):
+    fast = sweep(Lambda(lambda self, x: [item + 1 for item in x]), [2, 3, 2])
+    assert statuses(fast) == ["compiled"] * 2
+    assert "fixes a free axis" in caplog.text
+
+
+def test_a_model_that_asks_whether_a_size_is_an_int_is_told_yes(caplog):
+    sweep(Lambda(lambda self, x: x + 1), [3])
+    sweep(Lambda(lambda self, x: x * 2 if isinstance(x.shape[0], int) else x + 1), [3, 4])
+    assert "treats a free size otherwise than an int" in caplog.text
+
+
+def test_an_entry_for_one_shape_does_not_stand_in_for_free_axes():
+    model, x = mlp(), torch.randn(2, 4)
+    checked(model, x)
+    assert orchestrator.compile(model, dynamic={"input": {0: "batch"}}).prepare(x).status == "compiled"
+
+
+def test_ever_new_shapes_bring_advice_and_bounded_memory(caplog, monkeypatch):
+    monkeypatch.setattr(engine, "MAX_EXECUTABLES", 3)
+    fast = sweep(Lambda(lambda self, x: x.t()), range(1, 10), dynamic=None)
+    assert caplog.text.count("dynamic={'args[0]': {0: 'batch'}}") == 1
+    mapped = Path("/proc/self/maps").read_text()
+    assert sum(f"/{outcome.path.split('/')[-1]}" in mapped for outcome in fast.outcomes) == 3

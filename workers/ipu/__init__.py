@@ -1,0 +1,1 @@
+"""Compiling for an IPU, under the Poplar SDK's own interpreter."""
