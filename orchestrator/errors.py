@@ -34,6 +34,10 @@ class Damaged(CacheError):
     """Stored bytes are not the ones that were written. To a lookup this is a miss."""
 
 
+class Unopenable(CacheError):
+    """A library is whole, but needs what this system lacks, such as a newer glibc. To a lookup this is a miss."""
+
+
 class RunError(Error, RuntimeError):
     """An executable refused its data, as the plain model would have. The next good call works."""
 

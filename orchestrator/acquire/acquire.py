@@ -1,14 +1,14 @@
 """Acquiring an executable: look up, lock, look again, compile, publish, load. The library and the workers call this."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import settings
-from ..arguments import sizes
 from ..arguments.call import sizes_in
 from ..cache.store import Entry
-from ..errors import CacheMiss, CompileError, CompilerMissing, Damaged
+from ..details import Details
+from ..errors import CacheMiss, CompileError, CompilerMissing, Damaged, Unopenable
+from ..notation import first_broken
 from ..outcome import Outcome
 from ..timing.log import Timer, logger
 from .executable import Executable
@@ -36,7 +36,7 @@ def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executa
 
 
 def outcome_of(timer: Timer, facts: dict[str, Any], entry: Entry) -> Outcome:
-    library = entry.details["libraries"].get("forward", "")  # A model may compute nothing.
+    library = Details.read(entry.details).libraries.get("forward", "")  # A model may compute nothing.
     return Outcome.timed(timer.totals, facts, entry.key, str(entry.folder / library))
 
 
@@ -50,8 +50,12 @@ def _find_or_compile(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> tup
             lookup.remote = connect(request.config.cache)
             match = lookup.find() if lookup.has_news() else None
         if match := match or _after_a_miss(lookup, timer, facts):
-            with contextlib.suppress(Damaged):  # It was pruned a moment ago.
+            try:
                 return _open(match.source, request, timer), match
+            except Damaged:
+                continue  # The entry was pruned a moment ago, so the next round misses.
+            except Unopenable as error:
+                lookup.pass_over(match.source.key, str(error))
 
 
 def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match | None:
@@ -68,42 +72,39 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match 
         facts["status"] = "missed"
         raise CacheMiss(reason)
     from .. import compiler  # A local worker starts again here, in a process that has imported it.
-    from ..cache import lock, upkeep
-    from . import background, draft
+    from ..cache import once
+    from . import background
+    from .build import build
 
     cache = request.config.cache
     if request.config.on_miss == "eager":
         facts["status"] = "missed"
         return _by_graph_key(lookup, timer, lambda made: background.promise(made, cache, reason))
 
-    def build(made: draft.Draft) -> Executable:
+    def build_and_open(made: "Draft") -> Executable:
         opened: list[Executable] = []
-        entry = draft.build(made, cache, timer, lambda entry: opened.append(_open(entry, request, timer)))
+        entry = build(made, cache, timer, lambda entry: opened.append(_open(entry, request, timer)))
         opened[-1].entry = entry  # Where it was published. It may be another process's build of the same graph.
         return opened[-1]
 
-    with contextlib.ExitStack() as locks:
-        locks.enter_context(lock.held(cache, request.lock, timer))
-        if lookup.remote and not lookup.has_news():
-            locks.enter_context(lookup.remote.held(request.lock, timer))
-        if lookup.has_news():
-            return None
+    def trace_and_build() -> Match | None:
         compiler.warm_up(cache, request.target)
-        match = _by_graph_key(lookup, timer, build)
-    with contextlib.suppress(OSError):
-        upkeep.enforce_cap(cache, keep=timer.key or "")
-    return match
+        return _by_graph_key(lookup, timer, build_and_open)
+
+    return once.in_turn(cache, lookup.remote, request.lock, timer, lookup.has_news, trace_and_build)
 
 
 def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft"], Executable | None]) -> Match | None:
     """Trace, and take the executable of that graph, or else what `make` gives."""
-    from .draft import drafts, point
+    from .build import point
+    from .draft import drafts
 
     request = lookup.request
     for draft, run, conditions in drafts(lookup):
         timer.key = draft.key
         source = lookup.source(draft.key)
-        if not source or (isinstance(source, Executable) and source.is_promise):  # A promise is for one recording.
+        # A background build publishes a pointer only for the recording that started it, so this one needs its own.
+        if not source or (isinstance(source, Executable) and source.is_promise):
             try:
                 source = make(draft)
             except CompileError as error:
@@ -115,8 +116,8 @@ def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft"], Execut
             continue
         if isinstance(source, Entry) or not source.is_promise:
             point(draft, request.config.cache, source if isinstance(source, Entry) else source.entry, lookup.remote)
-        recording = draft.covering(source.details)
-        if not sizes.first_broken(recording.conditions, sizes_in(recording.shapes, request.call.inputs) or []):
+        recording = draft.covering(Details.read(source.details) if isinstance(source, Entry) else source.details)
+        if not first_broken(recording.conditions, sizes_in(recording.shapes, request.call.inputs) or []):
             return Match(source, draft.bucket, recording, run, recording.conditions + conditions)
     return None
 

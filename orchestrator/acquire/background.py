@@ -13,17 +13,19 @@ import threading
 from pathlib import Path
 
 from .. import settings
-from ..cache import lock, upkeep
+from ..cache import once
 from ..cache.remote import connect
-from ..cache.store import Cache, digest
+from ..cache.store import Cache, Entry, digest
 from ..capture.replay import Recording
 from ..compiler.build import toolchain
 from ..compiler.graph import Graph
+from ..details import Details
 from ..errors import CacheError, Damaged, Error
+from ..files import replacing
 from ..outcome import Outcome
 from ..timing.log import Timer, logger
-from . import draft as drafts
 from .acquire import outcome_of
+from .build import build, point
 from .draft import Draft
 from .executable import Executable
 
@@ -38,7 +40,7 @@ class Promise(Executable):
 
     def __init__(self, draft: Draft, reason: str) -> None:
         self.key, self.target, self.reason = draft.key, draft.target, reason
-        self.details = {"conditions": draft.graph.conditions, "exposed": draft.graph.exposed}
+        self.details = Details(conditions=draft.graph.conditions, exposed=draft.graph.exposed)
         self.recordings, self.mutated = [], []
 
 
@@ -73,19 +75,21 @@ def fulfil(draft: Draft, cache: Cache, reason: str) -> Outcome:
     """The second half of `acquire`, for a graph that was traced already."""
     timer = Timer(cache, draft.contents["model"])
     timer.key, remote = draft.key, connect(cache)
+
+    def find_or_build() -> Entry:
+        entry = None
+        with contextlib.suppress(Damaged):
+            entry = cache.entry(draft.key)
+        entry = entry or (remote and remote.pull_entry(draft.key)) or build(draft, cache, timer)
+        if not cache.holds(entry):
+            raise CacheError(f"the cache {cache.root} cannot be written")
+        point(draft, cache, entry, remote)
+        return entry
+
     with timer.outcome(reason) as facts:
-        with (
-            lock.held(cache, draft.lock, timer),
-            remote.held(draft.lock, timer) if remote else contextlib.nullcontext(),
-        ):
-            entry = None
-            with contextlib.suppress(Damaged):
-                entry = cache.entry(draft.key)
-            entry = entry or (remote and remote.pull_entry(draft.key)) or drafts.build(draft, cache, timer)
-            if entry.folder.parent != cache.entries:
-                raise CacheError(f"the cache {cache.root} cannot be written")
-            drafts.point(draft, cache, entry, remote)
-        upkeep.enforce_cap(cache, keep=entry.key)
+        # Even an entry that another process has just built needs this draft's pointer, so no news ends the turn.
+        entry = once.in_turn(cache, remote, draft.lock, timer, lambda: False, find_or_build)
+        assert entry
         timer.settle(facts, entry.compile_time)
     return outcome_of(timer, facts, entry)
 
@@ -108,9 +112,8 @@ def _keep(made: Promise, draft: Draft, cache: Cache, is_portable: bool) -> None:
 
 def _write(path: Path, text: str) -> None:
     """Ranks write the same file, and any of them may be killed."""
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-        file.write(text)
-    Path(file.name).replace(path)
+    with replacing(path) as draft:
+        draft.write_text(text)
 
 
 if __name__ == "__main__":

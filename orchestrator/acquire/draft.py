@@ -1,20 +1,17 @@
-"""What follows a miss: trace a draft of an entry, and build and publish it. Imported only then."""
+"""Tracing the drafts of an entry that could serve a call. Imported only on a miss."""
 
-import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from .. import compiler
-from ..arguments import sizes
 from ..arguments.call import Shape, sizes_in
-from ..cache.store import Cache, Entry, digest, read_entry, seal_entry
+from ..cache.store import digest
 from ..capture.dry_run import DryRun, forward_line, keeps_tensor
 from ..capture.replay import Escaped, Mismatch, Recording, TellsFreeSizes, replay
+from ..details import Details
 from ..errors import CompileError
-from ..timing.log import Timer, logger
+from ..notation import first_broken
+from ..timing.log import logger
 from .lookup import Lookup
 from .request import Request
 
@@ -35,13 +32,13 @@ class Draft(NamedTuple):
     lock: str
     contents: dict[str, Any]
 
-    def covering(self, details: dict[str, Any]) -> Recording:
+    def covering(self, details: Details) -> Recording:
         """The recording, with any conditions that the build added."""
-        return self.recording._replace(conditions=details["conditions"])
+        return self.recording._replace(conditions=[*details.conditions])
 
 
 def drafts(lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
-    """Drafts that cover the call, each with an run and its conditions. The last is for these very shapes."""
+    """Drafts that cover the call, each with a dry run and its conditions. The last is for these very shapes."""
     request = lookup.request
     for shapes, hints in _plans(request):
         free = sizes_in(shapes, request.call.inputs) or []
@@ -55,10 +52,10 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
                 logger.warning("compiling for these shapes only, since with free axes %s", error)
             continue
         conditions = traced.graph.conditions
-        if sizes.first_broken(conditions, free):
+        if first_broken(conditions, free):
             continue
         recording = Recording(shapes, hints, conditions, traced.passes, traced.doubt, request.wanted, request.parts)
-        is_on_path = not sizes.first_broken(traced.path, free)
+        is_on_path = not first_broken(traced.path, free)
         observed, doubt = None, traced.doubt
         if not doubt:
             try:
@@ -75,7 +72,7 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
         if fixed := [index for index, size in enumerate(hints) if f"s{index} == {size}" in conditions]:
             logger.warning("%s fixes a free axis, so each new size of it compiles again", forward_line(request.model))
         bucket = request.free_bucket if len(fixed) < len(hints) else request.exact_bucket
-        key = request.key_of(traced.graph, request.target)
+        key = lookup.key_for(traced.graph)
         draft = Draft(
             key,
             traced.graph,
@@ -89,54 +86,6 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
         )
         run, path = observed or (traced.run, traced.path)
         yield draft, run, path
-
-
-def build(draft: Draft, cache: Cache, timer: Timer, use: Callable[[Entry], Any] = lambda entry: None) -> Entry:
-    """Build and publish. `use` is given the entry first, so that no prune or full disk can take it from the caller."""
-    try:
-        return _build_in(cache, draft, timer, use)
-    except (OSError, CompileError) as error:
-        if isinstance(error, CompileError) and "No space left" not in str(error):
-            raise
-        logger.warning("cannot write to the cache %s (%s); building for this process alone", cache.root, error)
-    with tempfile.TemporaryDirectory(prefix="orchestrate-") as folder:
-        try:
-            return _build_in(Cache(folder), draft, timer, use)
-        except OSError as error:
-            raise CompileError(f"cannot build in {cache.root} or in {folder}: {error}") from error
-
-
-def point(draft: Draft, cache: Cache, entry: Entry, remote: Any) -> None:
-    """Let replay find the entry from now on, if it could be published."""
-    if entry.folder.parent != cache.entries:
-        return
-    try:
-        pointer = cache.point(draft.bucket, entry, draft.covering(entry.details))
-    except OSError as error:
-        logger.info("cannot add a recording to the cache %s: %s", cache.root, error)
-    else:
-        if remote:
-            remote.push(draft.bucket, pointer)
-
-
-def _build_in(cache: Cache, draft: Draft, timer: Timer, use: Callable[[Entry], Any]) -> Entry:
-    with cache.scratch() as folder:
-        start = time.perf_counter()
-        with timer.phase("compile") as facts, compiler.exclusive():
-            from ..compiler.build.entry import build
-            from ..compiler.build.inductor import Site
-
-            site = Site(cache, draft.target, torch.device(draft.device), draft.options)
-            details = build(draft.graph, draft.recording.hints, site, folder) | draft.contents
-            facts["route"] = details["route"]
-        seal_entry(folder, draft.key, draft.target, timer.totals["trace"] + time.perf_counter() - start, details)
-        use(entry := read_entry(folder))
-        with timer.phase("publish"):
-            try:
-                entry = cache.publish(folder)
-            except OSError as error:
-                logger.warning("cannot publish entry %s in %s: %s", entry.key[:6], cache.root, error)
-    return entry
 
 
 def _plans(request: Request) -> Iterator[tuple[list[Shape], list[int]]]:

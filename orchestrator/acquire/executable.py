@@ -15,7 +15,8 @@ from torch import Tensor
 from ..cache import targets
 from ..cache.store import Entry
 from ..compat import private
-from ..errors import CacheError, Damaged, IndexOutOfRange, RunError, UsageError
+from ..details import Details
+from ..errors import Damaged, IndexOutOfRange, RunError, Unopenable, UsageError
 
 _OMP_PAUSE_HARD = 2
 
@@ -30,28 +31,26 @@ class Executable:
 
     def __init__(self, entry: Entry, device: torch.device, host: targets.Host) -> None:
         self.entry, self.key, self.target = entry, entry.key, entry.target
-        self.details = details = entry.details
+        self.details = details = Details.read(entry.details)
         self.recordings: list[tuple[str, Any]] = []
         """The recordings that have led here, each with its bucket."""
-        self.mutated: list[int] = details["mutated"]
+        self.mutated = details.mutated
         self.constants = [
-            _decode(*constant[:3]).to(device if constant[3] == "cuda" else "cpu") for constant in details["constants"]
+            _decode(*constant[:3]).to(device if constant[3] == "cuda" else "cpu") for constant in details.constants
         ]
-        self._faults: list[str] = details["faults"]
-        self._output_count: int = details["output_count"]
-        returns: list[int] = details["returns"]
+        self._faults, self._output_count, returns = details.faults, details.output_count, [*details.returns]
         self._returns = (
             None if returns == [*range(self._output_count - bool(self._faults))][: len(returns)] else returns
         )
         self._libraries: dict[str, Callable[[list[Tensor]], list[Tensor]]] = {}
         self.is_runnable = targets.rank(entry.target, host) is not None
-        for role, name in details["libraries"].items() if self.is_runnable else ():
+        for role, name in details.libraries.items() if self.is_runnable else ():
             self._libraries[role] = _open(entry.folder / name, device)
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         """From the graph's inputs to the tensors that the model returns."""
         if "backward" in self._libraries:
-            trainable = [tensors[at] for at, _ in self.details["gradients"]]
+            trainable = [tensors[at] for at, _ in self.details.gradients]
             outputs = [*_Differentiable.apply(self, tensors, *trainable)]  # type: ignore[no-untyped-call]
         else:
             outputs = self.forward(tensors)
@@ -83,16 +82,14 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, executable: Executable, tensors: list[Tensor], *trainable: Tensor) -> tuple[Tensor, ...]:
         details = executable.details
         results = executable.forward(tensors)
-        outputs, saved = results[: details["output_count"]], results[details["output_count"] :]
+        outputs, saved = results[: details.output_count], results[details.output_count :]
         # A saved view of an input has a version of its own, so the input is saved too, to notice a change.
         # So are outputs that share memory, since autograd does not know that a change of one changes the other.
-        watched = [tensors[index] for index in details["saved_inputs"]] + [outputs[at] for at in details["shared"]]
+        watched = [tensors[index] for index in details.saved_inputs] + [outputs[at] for at in details.shared]
         ctx.save_for_backward(*saved, *watched)
-        ctx.inner = [weakref.ref(outputs[at]) for at in details["inner"]]
+        ctx.inner = [weakref.ref(outputs[at]) for at in details.inner]
         ctx.executable, ctx.strides = executable, [*map(Tensor.stride, saved)]
-        ctx.outputs = {
-            at: (outputs[at].shape, outputs[at].dtype, outputs[at].device) for at in details["differentiable"]
-        }
+        ctx.outputs = {at: (outputs[at].shape, outputs[at].dtype, outputs[at].device) for at in details.differentiable}
         ctx.mark_non_differentiable(*(output for at, output in enumerate(outputs) if at not in ctx.outputs))
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -109,13 +106,13 @@ class _Differentiable(torch.autograd.Function):
         details = ctx.executable.details
         saved = [*map(with_strides, ctx.saved_tensors, ctx.strides)]  # A hook may have packed them.
         tangents, reached = [], set()
-        for (at, (shape, dtype, device)), sources in zip(ctx.outputs.items(), details["reaches"], strict=True):
+        for (at, (shape, dtype, device)), sources in zip(ctx.outputs.items(), details.reaches, strict=True):
             if (tangent := given[at]) is None:
                 tangents.append(torch.zeros(shape, dtype=dtype, device=device))
             else:
                 tangents.append(tangent.contiguous())  # That of a sum has stride 0.
                 reached.update(sources)
-        gradients = zip(details["gradients"], ctx.executable.run("backward", saved + tangents), strict=True)
+        gradients = zip(details.gradients, ctx.executable.run("backward", saved + tangents), strict=True)
         # What feeds only unused outputs gets no gradient, as in eager: zeros would still bring weight decay.
         return None, None, *(gradient if index in reached else None for (index, _), gradient in gradients)
 
@@ -141,7 +138,7 @@ def _open(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Ten
     except RuntimeError as error:
         if not path.exists():
             raise Damaged(f"{path} is gone") from error
-        raise CacheError(f"{path} is whole, but this system cannot open it: {error}") from error
+        raise Unopenable(f"this system cannot open its library: {error}") from error
 
 
 @functools.cache

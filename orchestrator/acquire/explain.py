@@ -7,8 +7,9 @@ from ..capture.replay import Recording
 from ..errors import Damaged
 from .lookup import Lookup, shape_difference
 from .request import Request, differences
+from .revision import FIRST
 
-_NEARNESS = ("shapes", "code", "target", "evicted", "damaged")
+_NEARNESS = ("shapes", "code", "target", "evicted", "damaged", "system")
 _RECIPES_COMPARED = 64
 _DIFFERENCES_SHOWN = 3
 
@@ -26,10 +27,13 @@ def explain(lookup: Lookup) -> tuple[str, str]:
     if not compared:
         return "empty", f"the cache has no entry for a {type(request.model).__name__}"
     found, key = min(compared, key=lambda item: len(item[0]))
+    if older := next((text for text in found if text.startswith("compiler revision")), None):
+        release = "an earlier release" if older.startswith(f"compiler revision: cached {FIRST},") else "another release"
+        return "release", f"entry {key[:6]}: {release} of Orchestrate built it"
     more = len(found) - _DIFFERENCES_SHOWN
     shown = "; ".join(found[:_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
     first = found[0].split()[0]
-    cause = {"input": "inputs", "weight": "weights", "torch": "torch", "compiler": "torch", "options:": "options"}
+    cause = {"input": "inputs", "weight": "weights", "torch": "torch", "options:": "options"}
     return cause.get(first, "modes"), f"entry {key[:6]}: {shown}"
 
 

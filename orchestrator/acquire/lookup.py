@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..arguments import sizes
 from ..arguments.call import Shape, sizes_in
 from ..cache import targets
 from ..cache.store import Entry, Pointer
 from ..capture.dry_run import DryRun
 from ..capture.replay import Mismatch, Recording, replay
-from ..errors import Damaged
+from ..errors import Damaged, Unopenable
+from ..notation import first_broken
 from ..timing.log import Timer
 from .executable import Executable
 from .request import Request
@@ -47,6 +47,7 @@ class Lookup:
         self._timer = timer
         self._buckets = (request.exact_bucket, request.free_bucket)[: 1 if request.call.exact else 2]
         self._tried: set[tuple[Pointer, int]] = set()
+        self._unopenable: dict[str, str] = {}
         self._traces: dict[str, Any] = {}
 
     def find_loaded(self) -> Match | None:
@@ -78,6 +79,18 @@ class Lookup:
         for bucket in self._buckets if self.remote else ():
             self.remote.pull_pointers(bucket)
         return any(self._untried())
+
+    def pass_over(self, key: str, reason: str) -> None:
+        """Look past the entry `key` from now on, since this system cannot open it."""
+        if key in self._unopenable:  # Even the build for this kind of system fails to open, so no other would do.
+            raise Unopenable(f"entry {key[:6]}: {reason}")
+        self._unopenable[key] = reason
+        self.refusals.append(Refusal("system", reason, key=key))
+
+    def key_for(self, graph: Any) -> str:
+        """The key under which this process should find or build `graph`."""
+        usual, for_this_system = self.request.keys_of(graph, self.request.target)
+        return for_this_system if usual in self._unopenable else usual
 
     def source(self, key: str) -> Entry | Executable | None:
         cache = self.request.config.cache
@@ -119,6 +132,8 @@ class Lookup:
 
     def _examine(self, bucket: str, target: str, key: str, recording: Recording) -> Match | Refusal:
         request = self.request
+        if key in self._unopenable:
+            return Refusal("system", self._unopenable[key])
         if request.config.target != "native" and target != request.target:
             return Refusal("target", f"target: cached {target}, asked for {request.target}")
         if request.config.target == "native" and targets.rank(target, request.host) is None:
@@ -126,7 +141,7 @@ class Lookup:
         free = sizes_in(recording.shapes, request.call.inputs)
         if free is None or not _frees_enough(recording, request):
             return Refusal("shapes", shape_difference(recording, request))
-        if broken := sizes.first_broken(recording.conditions, free):
+        if broken := first_broken(recording.conditions, free):
             return Refusal("shapes", f"it needs {broken}, where {_symbol_values(recording, request, free)}")
         if recording.passes:
             try:
@@ -135,9 +150,9 @@ class Lookup:
                 return Refusal("code", str(mismatch), mismatch.progress)
         else:
             traced = self.trace(recording.shapes, recording.hints)
-            if request.key_of(traced.graph, target) != key:
+            if key not in request.keys_of(traced.graph, target):
                 return Refusal("code", f"the graph differs, and replay cannot say where: {recording.doubt}")
-            if broken := sizes.first_broken(traced.path, free):
+            if broken := first_broken(traced.path, free):
                 return Refusal("shapes", f"it needs {broken}, where {_symbol_values(recording, request, free)}")
             run, conditions = traced.run, traced.path
         if not (source := self.source(key)):

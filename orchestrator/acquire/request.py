@@ -1,7 +1,10 @@
 """What is asked for: the user's settings, one call, and the recipe that finds its candidates."""
 
 import json
+import platform
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -9,18 +12,17 @@ from torch import Tensor, nn
 
 from .. import settings
 from ..arguments import tree
-from ..arguments.call import Call, Dynamic, Shape, check_dynamic, dtype_name
+from ..arguments.call import Call, Dynamic, Shape, check_dynamic
 from ..cache import targets
 from ..cache.store import Cache, digest
 from ..capture.forward import Forward, autocast_dtypes
 from ..compat import private
 from ..errors import UsageError
+from ..notation import name_of
+from .revision import REVISION
 
 if TYPE_CHECKING:
     from ..api.update import Update
-
-REVISION = 1
-"""Raise it with any change to what a recording or a graph means, or to the library that is built from one."""
 
 
 class Config(NamedTuple):
@@ -64,7 +66,7 @@ class Request(Forward):
         self.target = targets.resolve(config.target, self.host)
         self.build = {
             "torch build": torch_build(),
-            "compiler revision": str(REVISION),
+            "compiler revision": REVISION,
             "options": json.dumps(config.options, sort_keys=True),
         }
         """What decides the library, beside the graph and the target."""
@@ -85,9 +87,13 @@ class Request(Forward):
         """The name of the lock under which a miss traces and builds."""
         return digest([self.recipe, self.wanted, self.target])
 
-    def key_of(self, graph: Any, target: str) -> str:
-        """The graph key, which names the entry that is built from `graph`."""
-        return digest([graph, self.build, target])
+    def keys_of(self, graph: Any, target: str) -> tuple[str, str]:
+        """The graph key, which names the entry that is built from `graph`, and a second key for this kind of system.
+
+        The second names another build of the same graph, for when this system cannot open the first.
+        """
+        key = digest([graph, self.build, target])
+        return key, digest([key, _system_libraries()])
 
     def _modes(self, modules: dict[str, nn.Module]) -> dict[str, str]:
         training = [name or "the model" for name, module in modules.items() if module.training]
@@ -95,7 +101,7 @@ class Request(Forward):
             "mode": self.mode,
             "modules in train()": "all" if len(training) == len(modules) else ", ".join(training) or "none",
             "autocast": autocast_dtypes(),
-            "default dtype": dtype_name(torch.get_default_dtype()),
+            "default dtype": name_of(torch.get_default_dtype()),
             "deterministic algorithms": str(torch.are_deterministic_algorithms_enabled()),
         }
         if self.mode != "inference":  # Placeholders need no gradients, so replay would not meet these.
@@ -110,7 +116,7 @@ class Request(Forward):
         call = self.call
         return {
             "signature": call.signature(plain_description),
-            "inputs": [(name, dtype_name(tensor.dtype)) for name, tensor in zip(call.names, call.inputs, strict=True)],
+            "inputs": [(name, name_of(tensor.dtype)) for name, tensor in zip(call.names, call.inputs, strict=True)],
             "strides": [tensor.stride() for tensor in call.inputs] if call.exact else None,
             "has_boxes": any(type(part) is not int and part[0] == tree.BOX for _, part in call.parts),
             "autocast": self.parts["autocast"],
@@ -122,7 +128,7 @@ class Request(Forward):
         return {
             "model": type(self.model).__name__,
             "mode": self.mode,
-            "inputs": [(name, dtype_name(tensor.dtype), shape) for name, tensor, shape in inputs],
+            "inputs": [(name, name_of(tensor.dtype), shape) for name, tensor, shape in inputs],
             "weights": list_weights(named_weights(self.model)),
         }
 
@@ -140,7 +146,13 @@ class Request(Forward):
 
 
 def plain_description(tensor: Tensor) -> str:
-    return f"{dtype_name(tensor.dtype)} {'cuda' if tensor.is_cuda else 'cpu'}"
+    return f"{name_of(tensor.dtype)} {'cuda' if tensor.is_cuda else 'cpu'}"
+
+
+def _system_libraries() -> list[str]:
+    """The versions of the C and C++ libraries that this process has open."""
+    mapped = re.findall(rb"libstdc\+\+\.so[.\d]*", Path("/proc/self/maps").read_bytes())
+    return [*platform.libc_ver(), *sorted({name.decode() for name in mapped})]
 
 
 def torch_build() -> str:
@@ -157,7 +169,7 @@ def list_weights(weights: dict[str, Tensor]) -> list[tuple[str, str, list[int], 
     listed: dict[int, tuple[str, str, list[int], str]] = {}
     for name, weight in weights.items():
         kind = "buffer" if not isinstance(weight, nn.Parameter) else "trainable" if weight.requires_grad else "frozen"
-        listed.setdefault(id(weight), (name, dtype_name(weight.dtype), [*weight.shape], kind))
+        listed.setdefault(id(weight), (name, name_of(weight.dtype), [*weight.shape], kind))
     return [*listed.values()]
 
 

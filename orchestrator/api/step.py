@@ -65,7 +65,7 @@ class CompiledStep(Executables):
             binding = self._engine.resolve(binding, *build_arguments(outline, batches[0])[:2])
         if not binding:
             return self.plain(*args, **kwargs)
-        run = self._update.begin([binding.plan.captured[index] for index in binding.executable.details["updated"]])
+        run = self._update.begin([binding.plan.captured[index] for index in binding.executable.details.updated])
         accumulate = self._update.accumulate
         for number, batch in enumerate(batches, 1):
             outputs = binding.run(batch, run.arguments((number - 1) % accumulate))

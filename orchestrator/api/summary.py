@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from ..arguments import tree
-from ..compat import private
+from ..compat import compiling
 from ..errors import UsageError
 from .layers import DEPTH, Layer, Shapes, Summary, Weight, measure
 from .module import unwrap
@@ -42,7 +42,7 @@ def summary(model: nn.Module, /, *args: Any, depth: int | None = DEPTH, **kwargs
     outputs: dict[str, Shapes] = {}
     if args or kwargs:
         # While compiling, even a compiled module that only a closure holds runs its plain model.
-        with _on_copies(model, (args, kwargs)) as (args, kwargs), private.as_compiling():
+        with _on_copies(model, (args, kwargs)) as (args, kwargs), compiling.as_compiling():
             for name, module in listed.items():
                 if not isinstance(module, ScriptModule):  # It takes no hooks.
                     _note_shapes(module, name, inputs, outputs)

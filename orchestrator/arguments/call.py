@@ -157,10 +157,6 @@ def require_no_foreign_modes() -> None:
         raise UsageError(f"an executable cannot run under {modes[0]}; use the plain model there")
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def fingerprint(content: str | bytes) -> str:
     """Stands for content that must not be stored."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content

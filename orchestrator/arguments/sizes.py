@@ -1,17 +1,12 @@
-"""Free sizes, without sympy.
+"""Free sizes for replay, which behave as torch's symbolic ones do but need no sympy."""
 
-The free axes of a call are the symbols `s0`, `s1`, ... Sizes and conditions that depend on them are stored as Python
-expressions. They come from the cache, whose writers can run code here anyway.
-"""
-
-import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-_NAMESPACE = {"math": math, "torch": torch}
+from ..notation import evaluate
 
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "mod": "%", "int_floordiv": "//", "lshift": "<<", "rshift": ">>"},
@@ -24,26 +19,6 @@ _FUNCTIONS = {
     **{"sym_float": "float", "trunc": "math.trunc", "floor": "math.floor", "ceil": "math.ceil"},
     **{"sym_sqrt": "math.sqrt", "round": "round"},
 }
-
-
-@functools.lru_cache(maxsize=4096)
-def function(expression: str, count: int) -> Callable[..., Any]:
-    """`expression` as a function of `count` free sizes."""
-    symbols = ", ".join(f"s{index}" for index in range(count))
-    result: Callable[..., Any] = eval(f"lambda {symbols}: {expression}", _NAMESPACE)
-    return result
-
-
-def evaluate(expression: str, sizes: Sequence[int]) -> Any:
-    return function(expression, len(sizes))(*sizes)
-
-
-def conjunction(conditions: Iterable[str]) -> str:
-    return " and ".join(f"({condition})" for condition in conditions) or "True"
-
-
-def first_broken(conditions: Iterable[str], sizes: Sequence[int]) -> str | None:
-    return next((condition for condition in conditions if not evaluate(condition, sizes)), None)
 
 
 class Assumptions:

@@ -13,6 +13,7 @@ from typing import IO
 
 from .. import settings
 from ..errors import CacheError, Damaged, UsageError
+from ..files import replacing
 from ..timing.log import logger
 from . import survey
 from .store import DIGEST, ENTRY_FILE, FILE_NAME, FORMAT, POINTER_PATH, Cache, Entry, Pointer, read_entry
@@ -28,17 +29,12 @@ def pack(cache: Cache, file: Path, keys: Sequence[str] = ()) -> list[Entry]:
     present = sorted(item.path.name for item in survey.entries(cache))
     chosen = dict.fromkeys(_complete(key, present) for key in keys) or present
     packed = []
-    draft = file.with_name(f".{file.name}.part")
-    try:
-        with _create(draft) as archive:
-            for key in chosen:
-                with cache.using(key):
-                    if entry := _named(cache, key) if keys else _shareable(cache, key):
-                        _add(archive, cache, entry, (Pointer.at(item.path) for item in pointers.get(key, [])))
-                        packed.append(entry)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(file) as draft, _create(draft) as archive:
+        for key in chosen:
+            with cache.using(key):
+                if entry := _named(cache, key) if keys else _shareable(cache, key):
+                    _add(archive, cache, entry, (Pointer.at(item.path) for item in pointers.get(key, [])))
+                    packed.append(entry)
     return packed
 
 

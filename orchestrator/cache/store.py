@@ -22,6 +22,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .. import settings
 from ..errors import CacheError, Damaged, UsageError
+from ..files import replacing
 from . import pins
 
 FORMAT = "v1"
@@ -48,7 +49,7 @@ class Entry(NamedTuple):
     files: dict[str, str]
     """The SHA-256 of each file, by name."""
     details: dict[str, Any]
-    """What its builder wants its loaders to know."""
+    """What its builder wants its loaders to know. `Details.read` makes a record of it."""
 
     @property
     def private(self) -> bool:
@@ -127,11 +128,12 @@ def read_entry(folder: Path) -> Entry:
     return entry
 
 
-def seal_entry(folder: Path, key: str, target: str, compile_time: float, details: dict[str, Any]) -> None:
+def seal_entry(folder: Path, key: str, target: str, compile_time: float, details: dict[str, Any]) -> Entry:
     """Make the files in `folder` an entry."""
     files = _retry(lambda: {path.name: checksum(path) for path in sorted(folder.iterdir())})
     fields = {"key": key, "target": target, "compile_time": compile_time, "files": files, "details": details}
     _retry(lambda: (folder / ENTRY_FILE).write_bytes(seal(fields)))
+    return describe_entry(folder)
 
 
 class Cache:
@@ -174,6 +176,10 @@ class Cache:
         with contextlib.suppress(Damaged):
             return self._entry(key)
         return self._entry(key)
+
+    def holds(self, entry: Entry) -> bool:
+        """Whether `entry` was published here, and not only built."""
+        return entry.folder.parent == self.entries
 
     def using(self, key: str) -> contextlib.AbstractContextManager[bool]:
         """Keep upkeep from removing the entry, between checking it and opening it. Best effort, and never waits."""
@@ -228,14 +234,14 @@ class Cache:
     def write(self, path: Path, content: bytes) -> None:
         """Put a whole file at `path`, or nothing."""
 
-        def place(draft: Path) -> None:
-            draft.write_bytes(content)
-            draft.chmod(self.file_mode)
-            self.make_folder(path.parent)
-            draft.replace(path)
+        def place(scratch: Path) -> None:
+            with replacing(path, scratch) as draft:
+                draft.write_bytes(content)
+                draft.chmod(self.file_mode)
+                self.make_folder(path.parent)
 
         with self.scratch() as scratch:
-            _retry(lambda: place(scratch / path.name))
+            _retry(lambda: place(scratch))
 
     def discard(self, folder: Path) -> None:
         """Remove a folder so that nobody sees part of it. A process that has its library open is not disturbed."""

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from ..arguments import tree
-from ..compat import private
+from ..compat import compiling, private
 from ..errors import CompileError
 from ..guards import effects, origins
 from ..guards.effects import Change
@@ -60,7 +60,12 @@ def dry_run(forward: Forward, listen: Callable[[bool], Interceptor]) -> DryRun:
     """`listen(again)` makes the interceptor for the first pass and, if that changed any state, for a second."""
     gradients = forward.mode != "inference"
     changes: list[Change] = []
-    with private.as_compiling(), encoders.as_in_eager(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
+    with (
+        compiling.as_compiling(),
+        encoders.as_in_eager(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(gradients),
+    ):
         try:
             first = _run_once(forward, listen(False), changes)
             if changed := [change.name for change in changes if change.matters]:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from ..arguments.call import Call, dtype_name
+from ..arguments.call import Call
+from ..notation import name_of
 
 if TYPE_CHECKING:
     from ..api.update import Update
@@ -27,9 +28,9 @@ class Forward:
     def describe(self, tensor: Tensor) -> str:
         """All but the shape. The device's index is left out, so that every GPU of a kind shares an entry."""
         kind = "cpu" if tensor.is_cpu else self.device.type
-        return f"{dtype_name(tensor.dtype)} {kind}{' trainable' * (self.mode != 'inference' and tensor.requires_grad)}"
+        return f"{name_of(tensor.dtype)} {kind}{' trainable' * (self.mode != 'inference' and tensor.requires_grad)}"
 
 
 def autocast_dtypes() -> str:
     kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-    return ", ".join(f"{dtype_name(torch.get_autocast_dtype(kind))} on {kind}" for kind in kinds) or "off"
+    return ", ".join(f"{name_of(torch.get_autocast_dtype(kind))} on {kind}" for kind in kinds) or "off"

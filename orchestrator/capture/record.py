@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments.call import Shape, dtype_name
+from ..arguments.call import Shape
 from ..compat import private
 from ..compiler.graph import Graph
 from ..compiler.trace import gradients, optimizers
 from ..compiler.trace.tracer import DATA_DEPENDENT, Tracer, Untraceable
 from ..errors import CompileError, Error
 from ..guards import origins
+from ..notation import name_of
 from .dry_run import PARTS_HINT, DryRun, dry_run
 from .forward import Forward
 from .intercept import RUN, Function, Interceptor, Step, replace, tensors_in
@@ -163,7 +164,7 @@ class Recorder(Interceptor):
             if id(result) in self._names:
                 return "same", self._names[id(result)]
             self._name_new(result, "t")
-            return "new", *self._tracer.layout_of(result), dtype_name(result.dtype), result.device.type
+            return "new", *self._tracer.layout_of(result), name_of(result.dtype), result.device.type
         if type(result) in (tuple, list) or type(result).__module__ == "torch.return_types":
             return type(result).__name__, [*map(self._outline, result)]
         if type(result) not in (type(None), bool, int, float, str):

@@ -19,6 +19,7 @@ from ..arguments import sizes, tree
 from ..arguments.call import Shape
 from ..compat import private
 from ..guards import bytecode, origins
+from ..notation import evaluate
 from .dry_run import DryRun, dry_run
 from .forward import Forward
 from .intercept import LAYOUT_READS, RUN, SIZE_READS, SIZE_SLOT, Function, Interceptor, Step, Stop, replace
@@ -156,7 +157,7 @@ class Replayer(Interceptor):
         recorded, expressions, answer = self._steps[self._position]
         if text != recorded or expressions:
             free = self._assumptions.sizes
-            expected = _fill(recorded, [sizes.evaluate(expression, free) for expression in expressions])
+            expected = _fill(recorded, [evaluate(expression, free) for expression in expressions])
             found = _fill(text, [*map(sizes.value_of, self._sizes)])
             if found != expected:
                 place = origins.users_line(traceback.walk_stack(sys._getframe()))
@@ -187,7 +188,7 @@ class Replayer(Interceptor):
     def _placeholder(self, shape: Shape, strides: Any, dtype: torch.dtype, device: str) -> Tensor:
         concrete: Any = shape
         if free := self._assumptions.sizes:
-            concrete, strides = replace([shape, strides], str, lambda expression: sizes.evaluate(expression, free))
+            concrete, strides = replace([shape, strides], str, lambda expression: evaluate(expression, free))
         tensor = private.Placeholder.of(concrete, strides, dtype, self._devices[device])
         if concrete != shape:
             self._free_shapes[id(tensor)] = shape

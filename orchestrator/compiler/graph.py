@@ -6,14 +6,13 @@ In an operation's arguments, `{"tensor": name}` is a tensor and `{"size": expres
 
 import base64
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-_SYMBOLIC_NAMESPACE = {"math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}
+from ..notation import evaluate
 
 
 class Input(NamedTuple):
@@ -67,26 +66,19 @@ class Graph(NamedTuple):
         )
 
 
-def name_of(value: torch.dtype | torch.layout | torch.memory_format) -> str:
-    return str(value).removeprefix("torch.")
-
-
 def encode_constant(tensor: Tensor) -> str:
     flat = tensor.detach().cpu().contiguous().view(-1)
     return base64.b64encode(flat.view(torch.uint8).numpy().tobytes()).decode()
 
 
-def evaluate(expression: int | str, symbols: dict[str, Any]) -> Any:
-    return expression if isinstance(expression, int) else eval(_compile(expression), _SYMBOLIC_NAMESPACE, symbols)
-
-
-def symbols_in(inputs: Sequence[Input], tensors: Sequence[Tensor]) -> dict[str, Any]:
-    symbols: dict[str, Any] = {}
+def symbols_in(inputs: Sequence[Input], tensors: Sequence[Tensor]) -> list[Any]:
+    """The free sizes `s0`, `s1`, ..., as `tensors` have them."""
+    found: dict[str, Any] = {}
     for description, tensor in zip(inputs, tensors, strict=False):
         for expression, size in zip(description.shape, tensor.shape, strict=True):
             if isinstance(expression, str) and expression.isidentifier():
-                symbols.setdefault(expression, size)
-    return symbols
+                found.setdefault(expression, size)
+    return [found[f"s{index}"] for index in range(len(found))]
 
 
 def interpret(
@@ -120,8 +112,3 @@ def interpret(
 
 def flatten(result: Any) -> list[Any]:
     return [item for part in result for item in flatten(part)] if isinstance(result, (tuple, list)) else [result]
-
-
-@functools.lru_cache(maxsize=4096)
-def _compile(expression: str) -> Any:
-    return compile(expression, "<size>", "eval")

@@ -22,6 +22,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
+from ..notation import evaluate
 from . import graph
 
 # Python functions of torch, and public ones whose C++ does so, that ask about sizes only to choose a layout.
@@ -79,7 +80,7 @@ class Symbols:
         )
         self._environment.path, self._environment.hints = [], {}
         self.fake_mode = FakeTensorMode(shape_env=self._environment, allow_fallback_kernels=False)
-        self.values: dict[str, Any] = {}
+        self.values: list[Any] = []
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
         self._texts: dict[Any, str] = {}
         for index, hint in enumerate(hints):
@@ -89,7 +90,7 @@ class Symbols:
             self._environment.constrain_symbol_range(
                 symbol, compiler_min=1, compiler_max=torch.iinfo(torch.int64).max - 1
             )
-            self.values[name] = self._environment.create_symintnode(symbol, hint=hint)
+            self.values.append(self._environment.create_symintnode(symbol, hint=hint))
             self._environment.hints[symbol] = sympy.Integer(hint)
             self._names[symbol] = sympy.Symbol(name, integer=True)
 
@@ -112,7 +113,7 @@ class Symbols:
         return [*dict.fromkeys(map(self.text, self._environment.path))]
 
     def tensor(self, description: graph.Input) -> Tensor:
-        shape = [graph.evaluate(size, self.values) for size in description.shape]
+        shape = [evaluate(size, self.values) for size in description.shape]
         device = self.device if description.device == self.device.type else description.device
         options = {"dtype": getattr(torch, description.dtype), "device": device}
         with self.fake_mode:
@@ -139,4 +140,6 @@ class Symbols:
         asserted = [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
         assumed = [*(guard.expr for guard in environment.guards), *asserted]
         replaced = [f"{self.text(old)} == {self.text(new)}" for old, new in environment.replacements.items()]
-        return [*dict.fromkeys([*(f"{name} >= 1" for name in self.values), *map(self.text, assumed), *replaced])]
+        return [
+            *dict.fromkeys([*(f"{name} >= 1" for name in self._names.values()), *map(self.text, assumed), *replaced])
+        ]

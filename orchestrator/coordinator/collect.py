@@ -25,7 +25,7 @@ def collected(command: Sequence[str], cache_dir: settings.PathLike | None) -> It
             status = subprocess.run(command, env=environment, stdout=sys.stderr).returncode  # Ours is for results.
         except OSError as error:
             raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from None
-        paths = sorted(Path(folder).glob("*.*"), key=lambda path: path.stat().st_mtime_ns)
+        paths = sorted(Path(folder).glob("[!.]*.*"), key=lambda path: path.stat().st_mtime_ns)
         yield status, [_work(path) for path in paths]
 
 

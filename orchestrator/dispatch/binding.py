@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..acquire.executable import Executable
-from ..arguments import sizes, tree
+from ..arguments import tree
 from ..arguments.call import Call, Shape, sizes_in
 from ..capture.dry_run import Assignment
 from ..compat import private
 from ..errors import UsageError
 from ..guards.snapshot import Snapshot
+from ..notation import conjunction, evaluate
 
 
 class Plan(NamedTuple):
@@ -44,10 +45,10 @@ class Binding:
         """How an export recognises such a call."""
         self._order = call.order
         self._result, self._updates = plan.result, plan.updates
-        self._shapes, self._covers = plan.shapes, sizes.conjunction(dict.fromkeys(plan.conditions))
+        self._shapes, self._covers = plan.shapes, conjunction(dict.fromkeys(plan.conditions))
         self._exact = call.exact
         # A copy of an input would not do where the model can tell, or changes it, or returns part of it.
-        self._needs_layout = plan.reads_layout or any(at < len(call.inputs) for at in executable.details["exposed"])
+        self._needs_layout = plan.reads_layout or any(at < len(call.inputs) for at in executable.details.exposed)
         self._inputs_fit = private.tensor_guard(call.inputs, geometry=call.exact)
         self._weights_fit = private.tensor_guard(consulted, geometry=True)
         self._addresses = {*map(_address, plan.captured)} if executable.mutated else None
@@ -65,7 +66,7 @@ class Binding:
         return self.snapshot.holds() and self._weights_fit(*self._consulted)
 
     def covers(self, inputs: list[Tensor]) -> bool:
-        return (free := sizes_in(self._shapes, inputs)) is not None and bool(sizes.evaluate(self._covers, free))
+        return (free := sizes_in(self._shapes, inputs)) is not None and bool(evaluate(self._covers, free))
 
     def can_lay_out(self, inputs: list[Tensor]) -> bool:
         return self._exact or not self._needs_layout or all(map(Tensor.is_contiguous, inputs))
@@ -94,7 +95,7 @@ class Binding:
             return outputs[self._result]
 
         def size(expression: str) -> Any:
-            return sizes.evaluate(expression, sizes_in(self._shapes, [leaves.tensors[at] for at in self._order]) or [])
+            return evaluate(expression, sizes_in(self._shapes, [leaves.tensors[at] for at in self._order]) or [])
 
         builder = tree.Builder(outputs, leaves.boxes, size)
         for index, outline in self._updates:

@@ -12,7 +12,7 @@ from ..acquire.acquire import acquire
 from ..acquire.executable import Executable
 from ..acquire.request import Config, Request
 from ..arguments.call import Call, Dynamic, outline_arguments, parameter_names, require_no_foreign_modes
-from ..compat import private
+from ..compat import compiling, private
 from ..errors import CompileError, UsageError
 from ..guards.snapshot import Snapshot
 from ..outcome import Outcome
@@ -94,7 +94,7 @@ class Engine:
         self, found: Binding | None, args: Sequence[Any], kwargs: Mapping[str, Any], hooks: bool = True
     ) -> Binding | None:
         """A binding that can run, where `find` gave none. None means that the plain model answers."""
-        if private.in_dry_run():  # This is a part of a model that is being compiled whole.
+        if compiling.in_dry_run():  # This is a part of a model that is being compiled whole.
             return None
         if self.config.on_miss != "eager":
             return self._bind(args, kwargs, hooks)

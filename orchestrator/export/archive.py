@@ -8,11 +8,9 @@ constants.safetensors       the other tensors that the model holds
 
 import collections
 import contextlib
-import json
 import os
-import struct
+import shutil
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,8 +22,9 @@ from torch import Tensor
 
 from .. import settings
 from ..arguments import tree
-from ..arguments.call import dtype_name
-from ..errors import Damaged, UsageError
+from ..errors import UsageError
+from ..files import replacing
+from ..notation import name_of
 
 FORMAT = 1
 FILE_NAME = "model.orchestrate"
@@ -34,11 +33,6 @@ LISTING, WEIGHTS, CONSTANTS = "export.json", "weights.safetensors", "constants.s
 File = settings.PathLike | IO[bytes]
 
 _CHUNK = 1 << 20
-_DTYPES = {"BOOL": "bool", "U8": "uint8", "BF16": "bfloat16", "C64": "complex64"}
-_DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-_DTYPES |= {
-    f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)
-}
 
 
 class Record(collections.OrderedDict[Any, Any]):
@@ -55,16 +49,11 @@ def writing(destination: File) -> Iterator[IO[bytes]]:
     if not isinstance(destination, (str, os.PathLike)):
         yield destination
         return
-    path = Path(destination)
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with draft.open("wb") as file:
+        with replacing(Path(destination)) as draft, draft.open("wb") as file:
             yield file
-        draft.replace(path)
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
+        raise UsageError(f"cannot write {destination}: {error.strerror}") from error
 
 
 def located(file: File) -> File:
@@ -79,27 +68,11 @@ def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def read_tensors(archive: zipfile.ZipFile, name: str) -> dict[str, Tensor]:
-    """Views of one buffer that is read once. Through zipfile and safetensors, three copies take four times as long."""
-    member, file = archive.getinfo(name), archive.fp
-    assert file
-    file.seek(member.header_offset + 26)
-    file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)  # Past the member's name and extra field.
-    content = torch.empty(member.file_size, dtype=torch.uint8)
-    view, checksum = memoryview(content.numpy()), 0  # type: ignore[arg-type]
-    for start in range(0, len(view), _CHUNK):
-        chunk = view[start : start + _CHUNK]
-        file.readinto(chunk)  # type: ignore[attr-defined]
-        checksum = zlib.crc32(chunk, checksum)
-    if checksum != member.CRC:
-        raise Damaged(f"the export's {name} fails its checksum")
-    data = 8 + int.from_bytes(view[:8], "little")
-    tensors = {}
-    for key, item in json.loads(bytes(view[8:data])).items():
-        start, end = item["data_offsets"]
-        tensors[key] = (
-            content[data + start : data + end].view(getattr(torch, _DTYPES[item["dtype"]])).view(item["shape"])
-        )
-    return tensors
+    """safetensors maps a file where it would copy bytes twice more, so the member becomes a file in memory."""
+    with os.fdopen(os.memfd_create(name), "wb") as file, archive.open(name) as member:
+        shutil.copyfileobj(member, file, _CHUNK)
+        file.flush()
+        return safetensors.torch.load_file(f"/proc/self/fd/{file.fileno()}")
 
 
 def encode_outline(outline: tree.Outline) -> Any:
@@ -126,7 +99,7 @@ def encode_outline(outline: tree.Outline) -> Any:
         return [
             tag,
             kind.__name__,
-            dtype_name(outline[2]) if kind is torch.dtype else str(outline[2]) if kind is torch.device else outline[2],
+            name_of(outline[2]) if kind is torch.dtype else str(outline[2]) if kind is torch.device else outline[2],
         ]
     if tag in (tree.SIZE, tree.AGAIN):
         return outline

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..acquire.executable import Executable, with_strides
 from ..acquire.request import differences, host_of, plain_description, torch_build
-from ..arguments.call import Call, dtype_name, outline_arguments, require_no_foreign_modes
+from ..arguments.call import Call, outline_arguments, require_no_foreign_modes
 from ..cache import targets
 from ..cache.store import DIGEST, FILE_NAME, read_entry
 from ..capture.forward import autocast_dtypes
@@ -25,6 +25,7 @@ from ..compat import private
 from ..dispatch.binding import Binding, Plan
 from ..errors import CacheError, CacheMiss, Damaged, UsageError
 from ..guards.snapshot import Notes, Snapshot
+from ..notation import name_of
 from . import archive
 
 Weights = Mapping[str, Tensor] | archive.File
@@ -44,7 +45,14 @@ def load(source: archive.File, *, weights: Weights | None = None) -> "LoadedMode
             return LoadedModel(members, weights)
     except OSError as error:
         raise UsageError(f"cannot read the export {source}: {error.strerror}") from error
-    except (zipfile.BadZipFile, KeyError, EOFError, json.JSONDecodeError, NotImplementedError) as error:
+    except (
+        zipfile.BadZipFile,
+        KeyError,
+        EOFError,
+        json.JSONDecodeError,
+        NotImplementedError,
+        safetensors.SafetensorError,
+    ) as error:
         raise Damaged(f"{source} is no export, or is truncated or damaged ({error})") from error
 
 
@@ -126,9 +134,9 @@ class LoadedModel:
             tensor = checked[name] = found[0]
             if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.layout != torch.strided:
                 raise UsageError(f"weight `{name}` is no dense tensor with values")
-            if (dtype_name(tensor.dtype), [*tensor.shape]) != (dtype, shape):
+            if (name_of(tensor.dtype), [*tensor.shape]) != (dtype, shape):
                 raise UsageError(
-                    f"weight `{name}` is {dtype_name(tensor.dtype)} {[*tensor.shape]}; expected {dtype} {shape}"
+                    f"weight `{name}` is {name_of(tensor.dtype)} {[*tensor.shape]}; expected {dtype} {shape}"
                 )
         return checked
 
@@ -141,7 +149,7 @@ class LoadedModel:
         ]:  # They are handed out, and `.data =` can change anything.
             tensor, strides = self._tensors[name], self._listing["layouts"][name]["strides"]
             is_laid_out = [*tensor.stride()] == strides if strides else tensor.is_contiguous()
-            if (dtype_name(tensor.dtype), [*tensor.shape]) != (dtype, shape) or not is_laid_out:
+            if (name_of(tensor.dtype), [*tensor.shape]) != (dtype, shape) or not is_laid_out:
                 raise UsageError(f"weight `{name}` has been given another dtype, shape or layout")
         reasons: list[list[str]] = []
         for program in sorted(self._listing["programs"], key=lambda program: program["autocast"] != autocast_dtypes()):

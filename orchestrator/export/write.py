@@ -66,7 +66,7 @@ def export(engine: Engine, destination: archive.File, weights: bool = True) -> N
 
 
 def _is_for_inference(binding: Binding) -> bool:
-    return not binding.executable.is_promise and "gradients" not in binding.executable.details
+    return not binding.executable.is_promise and not binding.executable.details.gradients
 
 
 def _entry(binding: Binding) -> Entry:
@@ -96,7 +96,7 @@ def _program(binding: Binding, entry: Entry, names: dict[int, str]) -> dict[str,
         "key": entry.key,
         "target": entry.target,
         "inputs": [(*named, shape) for named, shape in inputs],
-        "conditions": [*dict.fromkeys(entry.details["conditions"] + plan.conditions)],
+        "conditions": [*dict.fromkeys([*binding.executable.details.conditions, *plan.conditions])],
         "reads_layout": plan.reads_layout,
         "captured": [names[id(tensor)] for tensor in plan.captured],
         "result": archive.encode_outline(plan.result),

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from orchestrator.acquire.request import Config, Request
-from orchestrator.arguments import sizes
 from orchestrator.arguments.call import Call
 from orchestrator.capture.record import trace
 from orchestrator.capture.replay import Mismatch, Recording, replay
+from orchestrator.notation import first_broken
 
 
 def in_place(a, b, k):
@@ -94,7 +94,7 @@ def test_replay_accepts_only_what_traces_to_the_same_graph(free, programs, size)
     recording = Recording(first.wanted, hints, traced.graph.conditions, traced.passes, None, first.wanted, {})
     assert traced.doubt is None
     replay(first, recording, hints)
-    if sizes.first_broken(recording.conditions, [size] * free):
+    if first_broken(recording.conditions, [size] * free):
         return
     try:
         _, conditions = replay(second, recording, [size] * free)
@@ -102,6 +102,6 @@ def test_replay_accepts_only_what_traces_to_the_same_graph(free, programs, size)
         return
     # It vouches for this size, and for every other that meets its conditions.
     for other in range(2, 8) if free else [4]:
-        if not sizes.first_broken(recording.conditions + conditions, [other] * free):
+        if not first_broken(recording.conditions + conditions, [other] * free):
             again = trace(request(edited, other, free), first.wanted, [other] * free).graph
             assert again._replace(conditions=[]) == traced.graph._replace(conditions=[])

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from orchestrator.compat import private
+from orchestrator.compat import compiling, private
 from orchestrator.compat.patches import patched
 
 
@@ -87,7 +87,7 @@ def test_flags_and_patches_are_for_one_thread_and_are_undone():
         answers.append((is_compiling(), torch.compiler.is_exporting(), torch.neg(torch.tensor(1)).item()))
 
     answers, original = [], torch.neg
-    with private.as_compiling(), patched(torch, "neg", lambda neg, x: neg(x) * 2):
+    with compiling.as_compiling(), patched(torch, "neg", lambda neg, x: neg(x) * 2):
         ask()
         thread = threading.Thread(target=ask)
         thread.start()

@@ -12,6 +12,7 @@ from support.processes import run
 from torch import nn
 
 import orchestrator
+from orchestrator.export import archive
 
 
 class Model(nn.Module):
@@ -165,3 +166,15 @@ def test_only_what_fits_the_model_now_is_exported(inference, tmp_path):
     with pytest.raises(orchestrator.UsageError, match="arbitrary object"):
         fast.export(tmp_path / "file")
     assert [*tmp_path.iterdir()] == []
+
+
+def test_weights_of_rare_dtypes_come_back(tmp_path):
+    dtypes = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.uint16, torch.complex64]
+    weights = {str(dtype): torch.arange(4.0).to(dtype) for dtype in dtypes}
+    with zipfile.ZipFile(tmp_path / "export", "w") as members:
+        members.writestr(archive.WEIGHTS, archive.pack_tensors(weights))
+    with zipfile.ZipFile(tmp_path / "export") as members:
+        found = archive.read_tensors(members, archive.WEIGHTS)
+    assert {name: (t.dtype, t.tolist()) for name, t in found.items()} == {
+        n: (t.dtype, t.tolist()) for n, t in weights.items()
+    }

@@ -1,4 +1,4 @@
-"""A stand-in for the runtime, which takes the same steps through the cache but "compiles" by writing known bytes."""
+"""Entries of known bytes, so that the cache and its locks can be tested without torch or a compiler."""
 
 import contextlib
 import multiprocessing
@@ -14,13 +14,14 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.cache import lock, upkeep
+from orchestrator.cache import once
 from orchestrator.cache.remote import Remote
 from orchestrator.cache.store import Cache, Entry, digest, seal_entry
 from orchestrator.errors import Damaged
 from orchestrator.timing.log import Timer
 
 NOBODY = 65534
+TARGET = "x86-64-v3"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 
 
@@ -36,10 +37,18 @@ def library_of(model: str, size: int = 10_000) -> bytes:
     return random.Random(model).randbytes(size)
 
 
-def build(folder: Path, model: str, size: int = 10_000, **details: object) -> None:
+def write_files(folder: Path, model: str, size: int = 10_000) -> None:
     (folder / "model.so").write_bytes(library_of(model, size))
     (folder / "model.json").write_text("{}")
-    seal_entry(folder, key_of(model), "x86-64-v3", 12.5, details)
+
+
+def read_library(entry: Entry) -> bytes:
+    return (entry.folder / "model.so").read_bytes()
+
+
+def build(folder: Path, model: str, size: int = 10_000, **details: object) -> None:
+    write_files(folder, model, size)
+    seal_entry(folder, key_of(model), TARGET, 12.5, details)
 
 
 def add(cache: Cache, model: str, size: int = 10_000, **details: object) -> Entry:
@@ -59,38 +68,43 @@ def find(cache: Cache, model: str, remote: Remote | None = None) -> bytes | None
             assert pointer.read() == {"recording": model}
             if entry := cache.entry(pointer.key) or (remote and remote.pull_entry(pointer.key)):
                 with contextlib.suppress(OSError):
-                    return (entry.folder / "model.so").read_bytes()
+                    return read_library(entry)
     return None
 
 
 def acquire(cache: Cache, model: str, building: Callable[[], object] = object, remote: Remote | None = None) -> str:
-    """Look up, lock, look again, build and publish. `building` is called in the middle of a build."""
-    timer, name = Timer(cache, model), digest(model)
-    with timer.phase("outcome", status="loaded", saved=12.5) as outcome, contextlib.ExitStack() as locks:
-        if not (library := find(cache, model, remote)):
-            locks.enter_context(lock.held(cache, name, timer))
-            if remote:
-                locks.enter_context(remote.held(name, timer))
-            library = find(cache, model, remote)
-        if not library:
-            outcome.update(status="compiled", cause="empty", saved=None)
-            with timer.phase("compile"), cache.scratch() as scratch:
-                building()
-                build(scratch, model)
-                entry = cache.publish(scratch)
-                library = (entry.folder / "model.so").read_bytes()
-            pointer = cache.point(bucket_of(model), entry, {"recording": model})
-            if remote:
-                remote.push(bucket_of(model), pointer)
-            upkeep.enforce_cap(cache, keep=entry.key)
-        assert library == library_of(model)
-    return outcome["status"]
+    """Find the model's library, or have `cache.once` build it. `building` is called in the middle of a build."""
+    timer, libraries = Timer(cache, model), []
+
+    def write(folder):
+        building()
+        write_files(folder, model)
+        return {}
+
+    def build():
+        timer.key = key_of(model)
+        entry = once.publish(cache, timer.key, TARGET, timer, write, lambda made: libraries.append(read_library(made)))
+        once.point(cache, remote, bucket_of(model), entry, {"recording": model})
+        return libraries[-1]
+
+    def has_news():
+        return bool(find(cache, model, remote))
+
+    with timer.outcome() as facts:
+        while not (library := find(cache, model, remote)):
+            facts["cause"] = "empty"
+            if library := once.in_turn(cache, remote, digest(model), timer, has_news, build):
+                break
+        timer.settle(facts, 12.5)
+    assert library == library_of(model)
+    return facts["status"]
 
 
 @contextlib.contextmanager
 def running(code: str) -> Iterator[subprocess.Popen[str]]:
     """A process that runs `code` with this module's names. It does not outlive the block."""
     source = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\nfrom support.caching import *\n"
+    source += "from orchestrator.cache import lock, upkeep\nfrom orchestrator.cache.store import digest\n"
     command = [sys.executable, "-c", source + textwrap.dedent(code)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:

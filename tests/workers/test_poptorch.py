@@ -224,7 +224,7 @@ def test_the_key_changes_with_whatever_changes_the_file(tmp_path):
         from pathlib import Path
         folder, job, cases = json.loads(sys.argv[1])
         sys.path[0] = folder
-        import ipu_script as script, poptorch, torch
+        import script, poptorch, torch
         script.import_sdk()
 
         def parts(folder, change):

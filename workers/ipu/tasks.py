@@ -4,6 +4,7 @@ The script builds the model and describes it, then waits. This side makes the ke
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -11,7 +12,6 @@ import site
 import socket
 import subprocess
 import sysconfig
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -21,9 +21,10 @@ import msgspec
 
 from orchestrator import ipu_options
 from orchestrator.api import layers
-from orchestrator.cache import lock, survey, upkeep
-from orchestrator.cache.store import ENTRY_FILE, Cache, Entry, describe_entry, digest, seal_entry
-from orchestrator.errors import CompileError, Damaged, UsageError
+from orchestrator.cache import once, survey
+from orchestrator.cache.store import ENTRY_FILE, Cache, Entry, describe_entry, digest
+from orchestrator.details import Details
+from orchestrator.errors import CacheError, CompileError, Damaged, UsageError
 from orchestrator.job import Job, Work
 from orchestrator.outcome import Outcome
 from orchestrator.timing.log import Timer, logger
@@ -44,26 +45,31 @@ def acquire(work: Work, context: Context) -> dict[str, Any]:
     with timer.outcome() as facts, _script(work.job) as ask:
         with timer.phase("lookup"):
             details = _describe(work.job, ask)
-            timer.key = key = digest(details["parts"])
-        while True:
+            timer.key = key = digest(details.parts)
+
+        def build(folder: Path) -> dict[str, Any]:
+            context.tell("compiling")
+            ask(str(folder / EXECUTABLE))
+            return details._asdict()
+
+        def find_or_build() -> Entry | None:
+            """None means that another process has published it. Its checksum can wait until the lock is free."""
             seen = _stamp(cache, key)
             try:
                 with timer.phase("load") if seen else contextlib.nullcontext():
-                    entry = cache.entry(key)
-                if entry:
-                    break
+                    if found := cache.entry(key):
+                        return found
                 facts["cause"], facts["reason"] = _explain(cache, details)
             except Damaged as damage:
                 facts.update(cause="damaged", reason=str(damage))
             context.tell("waiting for the lock")
-            with lock.held(cache, key, timer):
-                if _stamp(cache, key) != seen:
-                    continue  # Another process has published it, and its checksum can wait until the lock is free.
-                context.tell("compiling")
-                entry = _compile(cache, key, details, ask, timer)
-            with contextlib.suppress(OSError):
-                upkeep.enforce_cap(cache, keep=key)
-            break
+            publish = functools.partial(once.publish, cache, key, f"ipu{details.ipu}", timer, build)
+            return once.in_turn(cache, None, key, timer, lambda: _stamp(cache, key) != seen, publish)
+
+        while not (entry := find_or_build()):
+            continue
+        if not cache.holds(entry):
+            raise CacheError(f"the cache {cache.root} cannot be written")
         timer.settle(facts, entry.compile_time)
     return Outcome.timed(timer.totals, facts, key, str(entry.folder / EXECUTABLE))._asdict()
 
@@ -72,10 +78,10 @@ def summarise(work: Work, context: Context) -> dict[str, Any]:
     """The fields of the job's Summary, as its entry would give them."""
     with _script(work.job) as ask:
         details = _describe(work.job, ask)
-    return asdict(layers.of_stored(details["model"], details["weights"], details["inputs"], work.arguments["depth"]))
+    return asdict(layers.of_stored(details.model, details.weights, details.inputs, work.arguments["depth"]))
 
 
-def _describe(job: Job, ask: _Ask) -> dict[str, Any]:
+def _describe(job: Job, ask: _Ask) -> Details:
     """The entry's details. Their `parts` make its key."""
     plan = ipu_options.resolve(job.options, training=job.mode != "inference")
     found: dict[str, Any] = ask({"source": job.source, "function": job.function, "params": job.params, **plan})
@@ -83,13 +89,12 @@ def _describe(job: Job, ask: _Ask) -> dict[str, Any]:
     if found["parts"]["calls"] is None:
         logger.warning("the forward of %s fails on the CPU, so no cached file can be trusted to match it", job.name)
         found["parts"]["calls"] = os.urandom(16).hex()
-    return found | {
-        "private": True,
-        "route": "poptorch",
-        "mode": "training" if plan["training"] else "inference",
-        "conditions": [],
-        "ipu": plan["calls"]["useOfflineIpuTarget"],
-    }
+    return Details.read(found)._replace(
+        private=True,
+        route="poptorch",
+        mode="training" if plan["training"] else "inference",
+        ipu=plan["calls"]["useOfflineIpuTarget"],
+    )
 
 
 def _stamp(cache: Cache, key: str) -> tuple[int, int] | None:
@@ -100,28 +105,18 @@ def _stamp(cache: Cache, key: str) -> tuple[int, int] | None:
     return None
 
 
-def _explain(cache: Cache, details: dict[str, Any]) -> tuple[str, str]:
+def _explain(cache: Cache, details: Details) -> tuple[str, str]:
     """The cause of a miss in a word, and how the nearest entry for a model of this class differs."""
     differences = {}
     for item in survey.entries(cache):
         with contextlib.suppress(Damaged):
-            other = describe_entry(item.path).details
-            if (other.get("route"), other.get("model")) == ("poptorch", details["model"]):
-                parts = [name for name, part in details["parts"].items() if other["parts"].get(name) != part]
+            other = Details.read(describe_entry(item.path).details)
+            if (other.route, other.model) == ("poptorch", details.model):
+                parts = [name for name, part in details.parts.items() if other.parts.get(name) != part]
                 differences[item.path.name] = parts
     if nearest := min(filter(differences.get, differences), key=lambda key: len(differences[key]), default=None):
         return differences[nearest][0], f"entry {nearest[:6]} differs in its {', '.join(differences[nearest])}"
-    return "empty", f"the cache has no PopTorch entry for {details['model']}"
-
-
-def _compile(cache: Cache, key: str, details: dict[str, Any], ask: _Ask, timer: Timer) -> Entry:
-    with cache.scratch() as folder:
-        start = time.perf_counter()
-        with timer.phase("compile", route="poptorch"):
-            ask(str(folder / EXECUTABLE))
-        seal_entry(folder, key, f"ipu{details['ipu']}", time.perf_counter() - start, details)
-        with timer.phase("publish"):
-            return cache.publish(folder)
+    return "empty", f"the cache has no PopTorch entry for {details.model}"
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import orchestrator
 from orchestrator.arguments import tree
 from orchestrator.cache.store import Cache
+from orchestrator.details import Details
 from orchestrator.example import Example
 from orchestrator.job import Job, Work
 
@@ -41,7 +42,7 @@ def verify(work: Work, context: Context) -> dict[str, Any]:
         }
     checks = [{"at": "example", **_compare(example, job, tolerance)}]
     entry = Cache().entry(found["key"])
-    for name, args, kwargs in at_ends(example, job, entry.details["conditions"] if entry else []):
+    for name, args, kwargs in at_ends(example, job, [*Details.read(entry.details).conditions] if entry else []):
         checks.append(
             {"at": name, **_compare(dataclasses.replace(example, args=tuple(args), kwargs=kwargs), job, tolerance)}
         )

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from orchestrator.arguments import sizes
 from orchestrator.arguments.call import Call, Shape, parameter_names, sizes_in
 from orchestrator.example import Example
 from orchestrator.job import Job
+from orchestrator.notation import evaluate, first_broken
 
 _LONGEST = 4096
 """An axis that reaches this far counts as having no end."""
@@ -26,7 +26,7 @@ def at_ends(example: Example, job: Job, conditions: list[str]) -> Iterator[Varia
     call, shapes, free = _axes(example, job)
     for index, size in enumerate(free):
         resized = ([*free[:index], other, *free[index + 1 :]] for other in range(1, max(_LONGEST, 2 * size + 1) + 1))
-        allowed = [candidate for candidate in resized if not sizes.first_broken(conditions, candidate)]
+        allowed = [candidate for candidate in resized if not first_broken(conditions, candidate)]
         if allowed and allowed[-1][index] > _LONGEST // 2:
             allowed = [candidate for candidate in allowed if candidate[index] <= 2 * size + 1]
         for end in {end[index]: end for end in allowed[:1] + allowed[-1:] if end != free}.values():
@@ -57,7 +57,7 @@ def _axes(example: Example, job: Job) -> tuple[Call, list[Shape], list[int]]:
 
 def _variant(call: Call, shapes: list[Shape], free: list[int], job: Job) -> Variant:
     count = job.accumulate * job.iterations
-    wanted = [[sizes.evaluate(str(size), free) for size in shape] for shape in shapes]
+    wanted = [[evaluate(str(size), free) for size in shape] for shape in shapes]
     inputs = [
         _tiled(tensor, [shape[0] * count, *shape[1:]] if shape else shape)
         for tensor, shape in zip(call.inputs, wanted, strict=True)

@@ -3,7 +3,7 @@
 import functools
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from ...cache import survey
 from ...cache.store import ENTRY_FILE, Cache, describe_entry
 from ...coordinator import pool
 from ...coordinator.jobs import expand, summary_task_of
+from ...details import Details
 from ...errors import CacheError, UsageError
 from ...job import Job
 from ...timing.tables import seconds
@@ -105,16 +106,18 @@ def _entry_folder(prefix: str, cache: Cache) -> Path:
 
 def _entry(folder: Path, depth: int) -> _Stored:
     entry = describe_entry(folder)
-    details = entry.details
+    details = Details.read(entry.details)
     facts = {"key": entry.key, "path": str(folder), "target": entry.target, "compile_time": entry.compile_time}
-    facts |= {"private": entry.private} | {name: details[name] for name in ("mode", "route", "inputs", "conditions")}
+    facts |= {"private": entry.private} | {
+        name: getattr(details, name) for name in ("mode", "route", "inputs", "conditions")
+    }
     lines = [
         f"entry {entry.key}{' (private: it holds weights)' if entry.private else ''}",
-        f"{details['mode']} on {entry.target}, compiled in {seconds(entry.compile_time)} ({details['route']})",
-        f"inputs: {_inputs_text(details['inputs'])}",
-        *(f"needs {condition}" for condition in details["conditions"]),
+        f"{details.mode} on {entry.target}, compiled in {seconds(entry.compile_time)} ({details.route})",
+        f"inputs: {_inputs_text(details.inputs)}",
+        *(f"needs {condition}" for condition in details.conditions),
     ]
-    return _Stored(facts, lines, of_stored(details["model"], details["weights"], details["inputs"], depth))
+    return _Stored(facts, lines, of_stored(details.model, details.weights, details.inputs, depth))
 
 
 def _export(file: Path, depth: int) -> _Stored:
@@ -132,5 +135,5 @@ def _export(file: Path, depth: int) -> _Stored:
     return _Stored(facts, lines, of_stored(export["model"], export["weights"], inputs, depth))
 
 
-def _inputs_text(inputs: list[list[Any]]) -> str:
+def _inputs_text(inputs: Sequence[Sequence[Any]]) -> str:
     return ", ".join(f"{name} {dtype} {shapes_text(shape)}" for name, dtype, shape in inputs) or "none"

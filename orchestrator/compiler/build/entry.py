@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...notation import evaluate
+from ...details import Details
 from ...errors import CompileError, Error
 from .. import graph as graphs
 from . import inductor, partition
@@ -17,7 +19,7 @@ from .inductor import Site
 from ..symbols import Symbols
 
 
-def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> dict[str, Any]:
+def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> Details:
     """Write the libraries into `folder`, and return what `acquire.executable` needs to know of them."""
     symbols = Symbols(hints, site.device)
     # The dynamic loader knows a library by its path, so a rebuilt entry must not reuse one.
@@ -32,7 +34,7 @@ def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> dict[
     try:
         with _modes_of(graph), symbols.oblivious():
             for condition in graph.conditions:
-                bool(graphs.evaluate(condition, symbols.values))  # Asking makes torch assume it here too.
+                bool(evaluate(condition, symbols.values))  # Evaluating it makes torch assume it in this build too.
             inputs = [symbols.tensor(description) for description in graph.inputs]
             extras = {key: value for key, value in graph.extras.items() if key != "tangents"}
             if "tangents" in graph.extras:
@@ -49,20 +51,21 @@ def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> dict[
     except Exception as error:
         raise CompileError(f"Inductor cannot build the model: {type(error).__name__}: {error}") from error
     constants = graph.inputs[len(graph.inputs) - len(graph.constants) :]
-    return {
-        "libraries": libraries,
-        "route": "stock" if "stock" in routes else "lean",
-        "constants": [
-            (text, item.shape, item.dtype, item.device) for text, item in zip(graph.constants, constants, strict=True)
+    return Details(
+        libraries=libraries,
+        route="stock" if "stock" in routes else "lean",
+        constants=[
+            (text, item.shape, item.dtype, item.device)  # type: ignore[misc]
+            for text, item in zip(graph.constants, constants, strict=True)
         ],
-        "conditions": [*dict.fromkeys(graph.conditions + symbols.conditions())],
-        "output_count": len(graph.outputs),
-        "returns": graph.returns,
-        "mutated": graph.mutated,
-        "exposed": graph.exposed,
-        "faults": graph.faults,
+        conditions=[*dict.fromkeys(graph.conditions + symbols.conditions())],
+        output_count=len(graph.outputs),
+        returns=graph.returns,
+        mutated=graph.mutated,
+        exposed=graph.exposed,
+        faults=graph.faults,
         **extras,
-    }
+    )
 
 
 def _as_function(graph: Graph, site: Site) -> inductor.Function:

@@ -12,6 +12,7 @@ from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ...notation import evaluate
 from .. import graph as graphs
 from ..graph import Graph, Input, Operation
 from .inductor import AS_IN_EAGER, Function, as_module, memory_root
@@ -57,12 +58,11 @@ def split(graph: Graph, joint: Function, inputs: list[Tensor], tangents: list[Te
     saved = {returned[at].name: returned[at] for at in positions}
     input_indices = {node: index for index, node in enumerate(forward.graph.find_nodes(op="placeholder"))}
     roots = [input_indices.get(memory_root(node)) for node in saved.values()]
-    carrier = Input("sizes", [0, *symbols.values], None, "uint8", symbols.device.type)
+    carrier = Input("sizes", [0, *(f"s{index}" for index in range(len(symbols.values)))], None, "uint8", symbols.device.type)
 
     def run_forward(*tensors: Tensor) -> list[Tensor]:
         results = forward(*tensors)
-        sizes = graphs.symbols_in(graph.inputs, tensors)
-        shape = [0, *(sizes[name] for name in symbols.values)]
+        shape = [0, *graphs.symbols_in(graph.inputs, tensors)]
         keep = [
             results[at].clone() if root in mutated else results[at] for at, root in zip(positions, roots, strict=True)
         ]
@@ -74,7 +74,7 @@ def split(graph: Graph, joint: Function, inputs: list[Tensor], tangents: list[Te
         values = dict(zip([*saved, *(node.name for node in placeholders[len(inputs) :])], tensors, strict=True))
         free = graphs.symbols_in([carrier], [sizes])
         arguments = [
-            values[node.name] if node.name in values else graphs.evaluate(symbols.size(node.meta["val"]), free)
+            values[node.name] if node.name in values else evaluate(symbols.size(node.meta["val"]), free)
             for node in backward.graph.find_nodes(op="placeholder")
         ]
         return [*backward(*arguments)]

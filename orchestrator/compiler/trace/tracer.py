@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only
 
 from ...compat.patches import patched
-from ..graph import Graph, Input, Operation, encode_constant, flatten, name_of
+from ...notation import name_of
+from ..graph import Graph, Input, Operation, encode_constant, flatten
 from ..symbols import Symbols
 from . import checkpoints, operators
 from .value_checks import ValueChecks

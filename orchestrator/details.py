@@ -1,0 +1,72 @@
+"""What an entry says of itself, beside its files. The cache stores this as JSON and does not read it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class Details(NamedTuple):
+    """A field that an earlier release did not store has its default, so a new field needs one too.
+
+    "Inputs" and "outputs" are those of the graph: the call's tensors, then the model's, and so on.
+    """
+
+    # For people: `orchestrate inspect` shows these.
+    model: str = ""
+    """The name of the model's class."""
+    mode: str = ""
+    """ "inference", "training" or "step"."""
+    route: str = ""
+    """How it was built: "lean", "stock" or "poptorch"."""
+    inputs: Sequence[tuple[str, str, list[int | str]]] = ()
+    """The name, dtype and shape of each tensor among the call's arguments."""
+    weights: Sequence[tuple[str, str, list[int], str]] = ()
+    """The name, dtype, shape and kind of each of the model's weights."""
+
+    # For calling it.
+    libraries: Mapping[str, str] = {}
+    """The file of the "forward" and of any "backward". A model that computes nothing has neither."""
+    conditions: Sequence[str] = ()
+    """What the free sizes must meet."""
+    constants: Sequence[tuple[str, list[int], str, str]] = ()
+    """The bytes in base 64, shape, dtype and device of each tensor that the forward spells out."""
+    output_count: int = 0
+    """How many results of the forward library are outputs. The rest are saved for the backward."""
+    returns: Sequence[int] = ()
+    """For each tensor that the model returns, its index among the outputs followed by the inputs."""
+    mutated: Sequence[int] = ()
+    """The inputs that are changed in place."""
+    exposed: Sequence[int] = ()
+    """The inputs for which a copy would not do: they are changed, handed out, or read past their strides."""
+    faults: Sequence[str] = ()
+    """The message of each check of values. If there are any, the last output is 0 or the number of one that failed."""
+
+    # For a call with gradients.
+    gradients: Sequence[tuple[int, str]] = ()
+    """For each result of the backward, the input whose gradient it is, and its name in the graph."""
+    differentiable: Sequence[int] = ()
+    """The outputs that need a gradient."""
+    reaches: Sequence[Sequence[int]] = ()
+    """For each of those, the inputs that its gradient reaches."""
+    inner: Sequence[int] = ()
+    """Those from which another output is computed."""
+    shared: Sequence[int] = ()
+    """Those that share memory with another output."""
+    saved_inputs: Sequence[int] = ()
+    """The inputs that the backward reads, and which must not change before it."""
+
+    # For a whole step.
+    updated: Sequence[int] = ()
+    """Which of the model's tensors the optimizer updates."""
+
+    # For PopTorch.
+    private: bool = False
+    """Whether the file holds weights, and so leaves the machine only when it is asked for by key."""
+    parts: Mapping[str, Any] = {}
+    """The labelled parts of the key, to explain a miss."""
+    ipu: int = 0
+    """The generation of IPU."""
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> "Details":
+        """A field that only a later release knows is left out, so that its entries can still be listed."""
+        return cls(**{name: value for name, value in stored.items() if name in cls._fields})

@@ -1,0 +1,40 @@
+"""How dtypes and free sizes are written as text, and read back. Both the compiler and the loading side use this.
+
+The free axes of a call are the symbols `s0`, `s1`, ... Sizes and conditions that depend on them are stored as Python
+expressions. Those come from the cache, whose writers can run code in this process anyway.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+# The built-in `max` and `min` would compare two symbolic sizes, and so tie a graph to the outcome.
+_NAMESPACE = {"math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}
+
+
+def name_of(value: torch.dtype | torch.layout | torch.memory_format) -> str:
+    """The name under which `torch` holds the value, as in "float32"."""
+    return str(value).removeprefix("torch.")
+
+
+def evaluate(expression: int | str, sizes: Sequence[Any]) -> Any:
+    """The value of `expression` where `s0`, `s1`, ... are `sizes`, which may be plain or symbolic."""
+    return expression if isinstance(expression, int) else _as_function(expression, len(sizes))(*sizes)
+
+
+def conjunction(conditions: Iterable[str]) -> str:
+    return " and ".join(f"({condition})" for condition in conditions) or "True"
+
+
+def first_broken(conditions: Iterable[str], sizes: Sequence[int]) -> str | None:
+    return next((condition for condition in conditions if not evaluate(condition, sizes)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_function(expression: str, count: int) -> Callable[..., Any]:
+    symbols = ", ".join(f"s{index}" for index in range(count))
+    function: Callable[..., Any] = eval(f"lambda {symbols}: {expression}", _NAMESPACE)
+    return function
