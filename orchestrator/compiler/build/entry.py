@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...notation import evaluate
 from ...details import Details
 from ...errors import CompileError, Error
+from ...notation import evaluate
 from .. import graph as graphs
-from . import inductor, partition
 from ..graph import Graph, Input
-from .inductor import Site
 from ..symbols import Symbols
+from . import inductor, partition
+from .inductor import Site
 
 
 def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> Details:
@@ -39,7 +39,7 @@ def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> Detai
             extras = {key: value for key, value in graph.extras.items() if key != "tangents"}
             if "tangents" in graph.extras:
                 tangents = [symbols.tensor(Input(*description)) for description in graph.extras["tangents"]]
-                halves = partition.split(graph, _as_function(graph, site), inputs, tangents, symbols)
+                halves = partition.split(graph, _as_function(graph, site), inputs, tangents, symbols, site)
                 add("forward", *halves.forward)
                 add("backward", *halves.backward)
                 extras["saved_inputs"] = halves.saved_inputs

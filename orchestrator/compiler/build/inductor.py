@@ -4,7 +4,7 @@ import contextlib
 import operator
 import shutil
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ from torch._inductor.graph import GraphLowering
 
 from ...cache import targets
 from ...cache.store import Cache
-from ...errors import CompileError, UsageError
 from ...compat.patches import patched
+from ...errors import CompileError, UsageError
 from ...timing.log import logger
 from . import lean, toolchain
 
@@ -54,6 +54,11 @@ class Site(NamedTuple):
     target: str
     device: torch.device
     options: dict[str, Any]
+    """The user's Inductor options."""
+    settings: Mapping[str, Any] = {}
+    """Inductor options that win over both our defaults and the user's."""
+    post_passes: Sequence[Callable[[fx.Graph], None]] = ()
+    """Each rewrites, in place, the functional graph that Inductor is about to lower."""
 
 
 def build_library(
@@ -81,10 +86,15 @@ def build_library(
                     return str(library)
             return stock(graph, wrapper, kernels, calls, **kwargs)
 
-        options = _OPTIONS | _checked(site.options) | stack.enter_context(_built_for(cpu))
+        def post_pass(graph: fx.Graph) -> None:
+            for rewrite in site.post_passes:
+                rewrite(graph)
+            _separate_outputs(graph, storages)
+
+        options = _OPTIONS | _checked(site.options) | dict(site.settings) | stack.enter_context(_built_for(cpu))
         options["aot_inductor.output_path"] = str(work / "stock.so")
         options["aot_inductor.embed_kernel_binary"] = site.device.type == "cuda"  # Otherwise they stay in `work`.
-        options["post_grad_custom_post_pass"] = lambda graph: _separate_outputs(graph, storages)
+        options["post_grad_custom_post_pass"] = post_pass
         if lean.can_build(cpu, site.device):
             stack.enter_context(patched(codecache.AotCodeCompiler, "compile", compile_cpp))
             stack.enter_context(patched(cpp.CppKernel, "decide_parallel_depth", _small_loops_stay_serial))

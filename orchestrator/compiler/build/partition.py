@@ -15,8 +15,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ...notation import evaluate
 from .. import graph as graphs
 from ..graph import Graph, Input, Operation
-from .inductor import AS_IN_EAGER, Function, as_module, memory_root
 from ..symbols import Symbols
+from .inductor import AS_IN_EAGER, Function, Site, as_module, memory_root
 
 Half = tuple[Function, Sequence[Tensor], Sequence[Hashable]]
 """The first three arguments of `build_library`."""
@@ -38,9 +38,11 @@ def marked(operation: Operation) -> contextlib.AbstractContextManager[Any]:
     )
 
 
-def split(graph: Graph, joint: Function, inputs: list[Tensor], tangents: list[Tensor], symbols: Symbols) -> Halves:
+def split(
+    graph: Graph, joint: Function, inputs: list[Tensor], tangents: list[Tensor], symbols: Symbols, site: Site
+) -> Halves:
     count = len(graph.outputs) + len(graph.extras["gradients"])
-    with config.patch(AS_IN_EAGER), fx.traceback.preserve_node_meta():
+    with config.patch({**AS_IN_EAGER, **site.settings}), fx.traceback.preserve_node_meta():
         module: Any = as_module(joint, inputs + tangents, count)
         module, signature = aot_export_module(
             module, inputs + tangents, trace_joint=False, decompositions=select_decomp_table()
@@ -58,7 +60,9 @@ def split(graph: Graph, joint: Function, inputs: list[Tensor], tangents: list[Te
     saved = {returned[at].name: returned[at] for at in positions}
     input_indices = {node: index for index, node in enumerate(forward.graph.find_nodes(op="placeholder"))}
     roots = [input_indices.get(memory_root(node)) for node in saved.values()]
-    carrier = Input("sizes", [0, *(f"s{index}" for index in range(len(symbols.values)))], None, "uint8", symbols.device.type)
+    carrier = Input(
+        "sizes", [0, *(f"s{index}" for index in range(len(symbols.values)))], None, "uint8", symbols.device.type
+    )
 
     def run_forward(*tensors: Tensor) -> list[Tensor]:
         results = forward(*tensors)
