@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from ..arguments import tree
-from ..compat import compiling
+from ..compat import children
 from ..errors import UsageError
 from .layers import DEPTH, Layer, Shapes, Summary, Weight, measure
 from .module import unwrap
@@ -41,8 +41,7 @@ def summary(model: nn.Module, /, *args: Any, depth: int | None = DEPTH, **kwargs
     inputs: dict[str, Shapes] = {}
     outputs: dict[str, Shapes] = {}
     if args or kwargs:
-        # While compiling, even a compiled module that only a closure holds runs its plain model.
-        with _on_copies(model, (args, kwargs)) as (args, kwargs), compiling.as_compiling():
+        with _on_copies(model, (args, kwargs)) as (args, kwargs), children.plainly():
             for name, module in listed.items():
                 if not isinstance(module, ScriptModule):  # It takes no hooks.
                     _note_shapes(module, name, inputs, outputs)

@@ -12,7 +12,7 @@ from ..acquire.acquire import acquire
 from ..acquire.executable import Executable
 from ..acquire.request import Config, Request
 from ..arguments.call import Call, Dynamic, outline_arguments, parameter_names, require_no_foreign_modes
-from ..compat import compiling, private
+from ..compat import children, private
 from ..errors import CompileError, UsageError
 from ..guards.snapshot import Snapshot
 from ..outcome import Outcome
@@ -94,7 +94,7 @@ class Engine:
         self, found: Binding | None, args: Sequence[Any], kwargs: Mapping[str, Any], hooks: bool = True
     ) -> Binding | None:
         """A binding that can run, where `find` gave none. None means that the plain model answers."""
-        if compiling.in_dry_run():  # This is a part of a model that is being compiled whole.
+        if children.must_be_plain():  # This is a part of a model that is being compiled whole.
             return None
         if self.config.on_miss != "eager":
             return self._bind(args, kwargs, hooks)
@@ -118,7 +118,7 @@ class Engine:
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], hooks: bool) -> Binding:
         outline, leaves = outline_arguments(args, kwargs)
         kind = self.kind(outline, hooks)
-        with self._lock:
+        with self._lock, children.plainly():
             if kept := [key for key, executable in self.loaded.items() if executable.is_kept]:
                 self._forget(kept)
             if binding := self.find(kind, leaves.tensors):

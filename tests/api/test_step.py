@@ -106,7 +106,8 @@ def test_ten_iterations_equal_two_calls_of_five_and_ten_eager_steps():
 
 def test_a_run_resumed_in_a_new_process_equals_an_unbroken_one(tmp_path):
     script = """
-        import sys, torch, orchestrator, learners
+        import sys, torch, orchestrator
+        from support import learners
         torch.manual_seed(0)
         model = learners.batch_norm_net()
         optimizer = torch.optim.AdamW(model.parameters())

@@ -68,8 +68,8 @@ def test_an_unchanged_loop_follows_eager_for_50_steps(make):
 
 def test_a_new_process_trains_without_tracing(training):
     script = """
-        import sys, orchestrator, learners
-        from support import models
+        import sys, orchestrator
+        from support import learners, models
         fast = orchestrator.compile(learners.batch_norm_net())
         fast(*learners.data(learners.batch_norm_net, 4)).backward()
         print(*models.statuses(fast), "torch._inductor" in sys.modules)

@@ -12,7 +12,7 @@ from torch import nn
 
 class Drifting(nn.Tanh):
     def forward(self, x):
-        return super().forward(x) + (x.shape[0] > {limit} and torch.compiler.is_compiling())
+        return super().forward(x) + (x.shape[0] > {limit} and torch.overrides.has_torch_function((x,)))
 
 class Net(nn.Module):
     def __init__(self):
