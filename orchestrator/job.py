@@ -53,6 +53,8 @@ class Work(NamedTuple):
     rank: int
     arguments: dict[str, Any]
     """For the task."""
+    may_step_aside: bool = False
+    """Other work needs the slot, so the worker replies `STEPPED_ASIDE` where it would wait for another's compile."""
 
     @property
     def label(self) -> str:
@@ -68,3 +70,6 @@ class Reply(NamedTuple):
     """A line that says what failed, then the traceback if there is one."""
     killed: bool = False
     """Something outside ended the worker, so another try may succeed."""
+
+
+STEPPED_ASIDE = Reply(error="another worker is compiling the same model")

@@ -16,6 +16,15 @@ def environment(name: str) -> str | None:
     return os.environ.get(f"ORCHESTRATE_{name}", "").strip() or None
 
 
+def job_name() -> str | None:
+    """The name of the job that this process works on. It is UTF-8, since the locale's encoding may lack its letters."""
+    return os.environb.get(b"ORCHESTRATE_JOB", b"").decode(errors="replace").strip() or None
+
+
+def set_job_name(name: str) -> None:
+    os.environb[b"ORCHESTRATE_JOB"] = name.replace("\0", " ").encode(errors="replace")
+
+
 def cache_dir(given: PathLike | None = None) -> Path:
     if chosen := given or environment("CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
@@ -41,10 +50,12 @@ def log_level() -> str | None:
 
 def lock_timeout() -> float:
     """Seconds to wait for another process's compile before building as well."""
-    text = environment("LOCK_TIMEOUT") or "600"
-    if not text.replace(".", "", 1).isdecimal():
-        raise UsageError(f"ORCHESTRATE_LOCK_TIMEOUT is {text!r}; expected seconds, such as 600")
-    return float(text)
+    return _seconds("LOCK_TIMEOUT", 600)
+
+
+def node_timeout() -> float:
+    """Seconds that a job on Ray waits for a node that can build it."""
+    return _seconds("NODE_TIMEOUT", 120)
 
 
 def max_size(given: str | None = None) -> int:
@@ -65,6 +76,13 @@ def remote() -> str | None:
         # The value is not repeated, since a wrong one may well hold a password.
         raise UsageError("ORCHESTRATE_REMOTE is not of the form s3://bucket/prefix; credentials go in AWS_* variables")
     return url
+
+
+def _seconds(name: str, default: int) -> float:
+    text = environment(name) or str(default)
+    if not text.replace(".", "", 1).isdecimal():
+        raise UsageError(f"ORCHESTRATE_{name} is {text!r}; expected seconds, such as {default}")
+    return float(text)
 
 
 def _choice(name: str, given: str | None, choices: tuple[str, ...]) -> str | None:

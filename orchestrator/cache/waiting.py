@@ -6,7 +6,7 @@ Locks only save work. So one that cannot be had, in time or at all, is a warning
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .. import settings
@@ -16,6 +16,10 @@ from ..timing.log import Timer, logger
 # of the time that it has waited so far.
 _POLL_SHARE = 0.01
 _ANNOUNCE_AFTER = 1.0
+
+before_first_wait: list[Callable[[], object]] = []
+"""Called if this process has to wait for another's compile before it has had a turn itself. Up to then it has done
+nothing that would be lost, so a worker can exit here and leave its slot to other work."""
 
 
 class Exclusive(ABC):
@@ -37,7 +41,7 @@ class Exclusive(ABC):
     def holder(self) -> str:
         """Who holds it, or nothing if that is unknown."""
 
-    def acquire(self) -> bool:
+    def acquire(self, before_waiting: Sequence[Callable[[], object]] = ()) -> bool:
         """Wait for the lock, up to the time-out. False means that the caller goes on without it."""
         timeout = settings.lock_timeout()
         shortest, longest = self.polls
@@ -45,6 +49,8 @@ class Exclusive(ABC):
         announced = False
         try:
             while not self.try_acquire():
+                for callback in before_waiting:
+                    callback()
                 waited = time.monotonic() - start
                 if waited >= timeout:
                     logger.warning(
@@ -66,11 +72,12 @@ class Exclusive(ABC):
         """Hold the lock, timing the wait and the hold. The log's lines fall inside the hold, so they never mix."""
         with contextlib.ExitStack() as stack:
             with timer.phase("lock_wait", lock=self.name, **details) as wait:
-                wait["acquired"] = self.acquire()
+                wait["acquired"] = self.acquire(before_first_wait)
                 if wait["acquired"]:
                     stack.callback(self.release)
             if wait["acquired"]:
                 stack.enter_context(timer.phase("lock_held", lock=self.name, **details))
+            stack.callback(before_first_wait.clear)
             yield
 
     def _describe(self) -> str:

@@ -3,6 +3,7 @@
 Results go to stdout, progress and logs to stderr. Exit 0: done; 1: a job or a check failed; 2: bad usage.
 """
 
+import io
 import pkgutil
 import sys
 from importlib import import_module
@@ -33,6 +34,8 @@ def orchestrate() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A job's name may have letters that the locale lacks.
     try:
         sys.exit(orchestrate(prog_name="orchestrate", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

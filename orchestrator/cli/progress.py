@@ -63,6 +63,9 @@ class _Display(Observer):
         _, start = self._running.get(index, (stage, time.monotonic()))
         self._running[index] = stage, start
 
+    def postponed(self, index: int) -> None:
+        self._running.pop(index, None)
+
     def finished(self, index: int, reply: Reply) -> None:
         self._running.pop(index, None)
         self._done += 1

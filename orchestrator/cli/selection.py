@@ -37,7 +37,7 @@ def selects_jobs(function: Callable[..., Any]) -> Callable[..., Any]:
                 raise UsageError("`--` takes a COMMAND, which chooses its own jobs, ranks and target")
             return function(jobs=[], **rest)
         if target is not None:
-            targets.split(target)
+            targets.split(target := target.lower())
         selected = _select(factories, file, demo)
         jobs = [replace(job, ranks=ranks or job.ranks, target=target or job.target) for job in selected]
         return function(jobs=jobs, **rest)

@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import math
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,18 +18,30 @@ from ..errors import UsageError
 from ..job import Job, Work
 
 MOST_JOBS = 10_000
+# A job is pickled, printed and hashed by recursive code, which a much deeper one would take past Python's limit.
+_DEEPEST = 100
+TOO_DEEP = f"tables and lists are nested more than {_DEEPEST} deep; build such a value in the factory"
 
 
 def parse(fields: Any, place: str, base: Path) -> Job:
     """The job that the table `fields` describes, with its directory resolved against `base`. Errors name `place`."""
     try:
+        _check_depth(fields)
         if isinstance(fields, dict):
             refuse_unknown_keys(fields, Job.__struct_fields__)
-            for field in msgspec.structs.fields(Job):
-                _check_choice(fields.get(field.name, field.default), field.type, field.name)
-        job = msgspec.convert(fields, Job, str_keys=True)
-        job = replace(job, name=job.name or job.function, directory=str((base / job.directory).absolute()))
+            kinds = {field.name: field.type for field in msgspec.structs.fields(Job)}
+            fields = {key: _choice(value, kinds[key], key) for key, value in fields.items()}
+        job = msgspec.convert(fields, Job, str_keys=True, strict=False)  # Not strict, so that "2" is a number.
+        job = replace(
+            job,
+            name=job.name or job.function,
+            factory=f"{_file_name(job.source)}:{job.function}" if job.source.endswith(".py") else job.factory,
+            directory=str((base / _file_name(job.directory)).absolute()),
+            target=job.target.strip().lower(),
+        )
         _check(job)
+        if job.backend == "poptorch":
+            job = replace(job, options=_checked_table(job.options, ipu_options.KEYS, "options"))
     except (msgspec.ValidationError, UsageError) as error:
         problem = re.sub(r"(.*) - at (?:`key` in )?`\$\.(.*)`", r"\2: \1", str(error))
         raise UsageError(f"{place}: {problem}") from None
@@ -45,6 +58,8 @@ def given(jobs: Iterable[Job | str]) -> list[Job]:
         place = f"job {job.name or job.factory!r}"
         try:
             fields = msgspec.to_builtins(job)
+        except RecursionError:
+            raise UsageError(f"{place}: {TOO_DEEP}") from None
         except TypeError as error:
             raise UsageError(f"{place}: a job holds plain data only, as a manifest does ({error})") from None
         parsed.append(parse(fields, place, Path()))
@@ -69,7 +84,7 @@ def summary_task_of(job: Job) -> str:
 
 
 def expand(jobs: Sequence[Job], task: str, arguments: dict[str, Any] | None = None) -> list[Work]:
-    """`task` for each combination and rank of `jobs`, in order, so that the ranks of a job run side by side."""
+    """`task` for each combination and rank of `jobs`, in the order of their results. See `Backlog` for starts."""
     if sum(map(_size, jobs)) > MOST_JOBS:
         largest = max(jobs, key=_size)
         raise UsageError(
@@ -130,31 +145,58 @@ def _check_poptorch(job: Job) -> None:
     ):
         if getattr(job, key) != getattr(Job(job.factory), key):
             raise UsageError(f'{key} does not apply to backend = "poptorch"; {instead}')
-    _check_table(job.options, ipu_options.KEYS, "options")
 
 
-def _check_table(table: Any, keys: dict[str, Any], path: str) -> None:
-    """`keys` has each key's type, or for a table its own keys."""
+def _checked_table(table: Any, keys: dict[str, Any], path: str) -> dict[str, Any]:
+    """`table` with each value in its one spelling. `keys` has each key's type, or for a table its own keys."""
     if not isinstance(table, dict):
         raise UsageError(f"{path} is {table!r}; expected a table")
     try:
         refuse_unknown_keys(table, [*keys])
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
+    checked = {}
     for key, value in table.items():
         if isinstance(keys[key], dict):
-            _check_table(value, keys[key], f"{path}.{key}")
+            checked[key] = _checked_table(value, keys[key], f"{path}.{key}")
             continue
-        _check_choice(value, keys[key], f"{path}.{key}")
+        value = _choice(value, keys[key], f"{path}.{key}")
         try:
-            msgspec.convert(value, keys[key])
+            checked[key] = msgspec.to_builtins(msgspec.convert(value, keys[key], strict=False))
         except msgspec.ValidationError as error:
             problem, _, inside = str(error).partition(" - at `$")
             raise UsageError(f"{path}.{key}{inside.rstrip('`')}: {problem}") from None
+    return checked
 
 
-def _check_choice(value: Any, kind: Any, name: str) -> None:
-    """msgspec would refuse it too, but without listing the choices."""
-    if get_origin(kind) is Literal and value not in get_args(kind):
-        *others, last = get_args(kind)
-        raise UsageError(f"{name} is {value!r}; expected {', '.join(others)} or {last}")
+def _choice(value: Any, kind: Any, name: str) -> Any:
+    """If `kind` is a choice of words, the one that `value` spells in any case. Otherwise `value` itself."""
+    if get_origin(kind) is not Literal:
+        return value
+    for choice in get_args(kind):
+        if isinstance(value, str) and value.strip().lower() == choice.lower():
+            return choice
+    *others, last = get_args(kind)  # msgspec would refuse it too, but without listing the choices.
+    raise UsageError(f"{name} is {value!r}; expected {', '.join(others)} or {last}")
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(_DEEPEST):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list | tuple)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+    if level:
+        raise UsageError(TOO_DEEP)
+
+
+def _file_name(text: str) -> str:
+    """A manifest is UTF-8. Where the locale cannot spell one of its paths, the file is taken to be named so too."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode(errors="replace"))
+    return text

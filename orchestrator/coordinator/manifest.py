@@ -45,6 +45,8 @@ def _load(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8, which TOML requires; save it as UTF-8") from None
+    except RecursionError:
+        raise UsageError(f"{path}: {jobs.TOO_DEEP}") from None
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
 

@@ -6,11 +6,11 @@ It sends `(index, Work)`, and hears `(index, stage)` any number of times and the
 
 import codecs
 import contextlib
+import locale
 import os
 import signal
 import subprocess
 import sys
-from collections import deque
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from typing import NamedTuple
 from .. import settings
 from ..cache.store import Cache
 from ..errors import UsageError
-from ..job import Reply, Work
+from ..job import STEPPED_ASIDE, Reply, Work
+from .backlog import Backlog
 from .capacity import default_procs
 
 
@@ -27,6 +28,9 @@ class Observer:
 
     def stage(self, index: int, stage: str) -> None:
         """The work at `index` has begun `stage`, a few words for people."""
+
+    def postponed(self, index: int) -> None:
+        """The work at `index` has given up its slot, and will start again."""
 
     def finished(self, index: int, reply: Reply) -> None:
         """The work at `index` has ended, and will not be tried again."""
@@ -111,15 +115,14 @@ class _TemplateEnded(Exception):
 def _schedule(
     template: _Template, work: dict[int, Work], procs: int, observer: Observer
 ) -> Iterator[tuple[int, Reply]]:
-    waiting = deque(work)
+    backlog = Backlog(work)
     retried: set[int] = set()
     running = 0
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-    while waiting or running:
+    while backlog or running:
         try:
-            while waiting and running < procs:
-                index = waiting.popleft()
-                template.channel.send((index, work[index]))
+            while backlog and running < procs:
+                template.channel.send(backlog.take(free_slots=procs - running))
                 running += 1
             ready = wait([template.output, template.channel])
             heard = template.channel.recv() if template.channel in ready else None
@@ -133,8 +136,13 @@ def _schedule(
             case (index, Reply(killed=True)) if index not in retried:
                 running -= 1
                 retried.add(index)
-                waiting.append(index)  # Last, when the others are less likely to want the memory.
+                backlog.postpone(index)  # Last, when the others are less likely to want the memory.
                 observer.stage(index, "killed; will try again")
+            # Work that came with leave to step aside is part of a run on Ray, whose driver will start it again.
+            case (index, reply) if reply == STEPPED_ASIDE and not work[index].may_step_aside:
+                running -= 1
+                backlog.postpone(index)
+                observer.postponed(index)
             case (index, reply):
                 running -= 1
                 yield index, reply
@@ -182,6 +190,8 @@ def environment(cache_dir: settings.PathLike | None) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": "1",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
+    if codecs.lookup(locale.getencoding()).name == "ascii":
+        variables["PYTHONUTF8"] = "1"  # Inductor reads its own templates in the default encoding, and fails in ASCII.
     if cache_dir or settings.environment("CACHE_DIR"):  # The default cache stays unnamed, and so private.
         variables["ORCHESTRATE_CACHE_DIR"] = str(cache.root)
     return variables

@@ -69,7 +69,7 @@ class Timer:
         self.key: str | None = None
         self.totals: dict[str, float] = defaultdict(float)
         self._cache = cache
-        self._job = settings.environment("JOB") or job
+        self._job = settings.job_name() or job
         if level := settings.log_level():
             show_on_stderr(level)
 

@@ -1,5 +1,7 @@
 """What scheduling costs for each job, on local processes and on Ray, when every job is cached already.
 
+It also times 200 cached jobs of BERT-tiny beside one process that only builds those 200 models.
+
 python -m scripts.benchmark.scheduling
 """
 
@@ -19,8 +21,17 @@ _WORKERS = 2
 _FACTORY = """
 import torch
 
-def linear(number):
+def model(number):
     return torch.nn.Linear(8, 8).eval(), (torch.ones(2, 8),)
+"""
+_BERTS = 200
+_BERT_FACTORY = """
+import torch
+from transformers import BertConfig, BertModel
+
+def model(number):
+    config = BertConfig(hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=512)
+    return BertModel(config).eval(), (torch.ones(1, 16, dtype=torch.long),)
 """
 
 
@@ -40,10 +51,23 @@ def measure() -> list[dict[str, Any]]:
             return rows + [{"scheduler": "ray", **_timed(folder, jobs, flags, cluster.environment)} for jobs in SIZES]
 
 
+def measure_berts() -> dict[str, float]:
+    """Seconds from start to exit: of the command on cached `jobs`, and of one `process` that calls their factory."""
+    with tempfile.TemporaryDirectory(prefix="orchestrate-benchmark-") as name:
+        folder = Path(name)
+        (folder / "models.py").write_text(_BERT_FACTORY)
+        _timed(folder, 1, [], {}, expected="compiled")
+        start = time.perf_counter()
+        program = f"import models\nfor number in range({_BERTS}): models.model(number)"
+        subprocess.run([sys.executable, "-c", program], cwd=folder, check=True)
+        process = time.perf_counter() - start
+        return {"process": process, "jobs": _timed(folder, _BERTS, ["--procs", str(_WORKERS)], {})["total"]}
+
+
 def _timed(
     folder: Path, jobs: int, flags: list[str], variables: dict[str, str], expected: str = "loaded"
 ) -> dict[str, Any]:
-    manifest = f'[[job]]\nfactory = "models.py:linear"\nmatrix = {{ number = {[*range(jobs)]} }}'
+    manifest = f'[[job]]\nfactory = "models.py:model"\nmatrix = {{ number = {[*range(jobs)]} }}'
     (folder / "orchestrate.toml").write_text(manifest)
     command = [sys.executable, "-P", "-m", "orchestrator", "compile", "--json", "--cache-dir", "cache", *flags]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("ORCHESTRATE_")} | variables
@@ -69,3 +93,5 @@ if __name__ == "__main__":
             f"{row['scheduler']:<5} {row['jobs']:>5} jobs: {row['total']:5.1f} s, "
             f"the first after {row['startup']:.1f} s, then {1000 * row['per_job']:.1f} ms each"
         )
+    berts = measure_berts()
+    print(f"{_BERTS} cached BERTs: {berts['jobs']:.1f} s; one process builds them in {berts['process']:.1f} s")

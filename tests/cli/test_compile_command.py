@@ -70,7 +70,8 @@ def test_the_demo_compiles_each_model_once_and_then_nothing(orchestrate):
         ranks = [job for job in jobs if job["name"] == name]
         assert [job["rank"] for job in ranks] == list(range(6))
         assert sorted(job["status"] for job in ranks) == ["compiled"] + 5 * ["loaded"]
-    assert all(job["lock_wait"] > 0 for job in jobs[:6]), "the encoder's ranks start together, so each meets the lock"
+    holds = {e.job.split()[0]: e for e in sorted(orchestrate.events("lock_held"), key=lambda e: e.duration)}.values()
+    assert max(hold.start for hold in holds) < min(hold.end for hold in holds), "the three compiles run side by side"
     assert first.stderr.count("cache file locked by process") == len(orchestrate.events("lock_held"))
     models = len({job["name"] for job in jobs})
     orchestrate.assert_compiled(models)
@@ -105,6 +106,18 @@ def test_after_ctrl_c_a_rerun_does_only_the_rest(orchestrate, monkeypatch):
     ]
     assert sorted(re.findall(r"rank (\d) has the compiler: False", cached.stderr)) == list("0011")
     orchestrate.assert_compiled(2)
+
+
+def test_names_may_have_letters_that_the_locale_lacks(orchestrate):
+    Path("réseau").mkdir()
+    Path("réseau/modèle.py").write_text("import torch\ndef f(): return torch.nn.Identity(), (torch.ones(1),)")
+    write_manifest('factory = "modèle.py:f"\ndirectory = "réseau"\nname = "café 模型"')
+    for command, encoding in (("compile", ""), ("report", ""), ("report", "latin-1")):
+        environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": encoding}
+        done = subprocess.run([*COMMAND, command], env=environment, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        assert "café".encode(encoding or "utf-8") in done.stdout
+    assert {event.job for event in orchestrate.events()} == {"café 模型"}
 
 
 def test_each_failure_is_named_and_stays_text():

@@ -1,5 +1,6 @@
 """From manifests to work. No process is started."""
 
+import functools
 import math
 import re
 from pathlib import Path
@@ -82,6 +83,43 @@ def test_which_file_is_the_manifest():
 
 
 @pytest.mark.parametrize(
+    ("loose", "exact"),
+    [
+        ('mode = "Inference"', 'mode = "inference"'),
+        ('mode = " STEP "\niterations = "4"', 'mode = "step"\niterations = 4'),
+        ('ranks = "2"\ntimeout = "1.5"', "ranks = 2\ntimeout = 1.5"),
+        ("ranks = 2.0", "ranks = 2"),
+        ('target = "X86-64-V3"', 'target = "x86-64-v3"'),
+        (
+            'backend = "PopTorch"\npython = "p"\noptions = { partialsType = "Half", eval_cfg.deviceIterations = "2" }',
+            'backend = "poptorch"\npython = "p"\noptions = { partialsType = "half", eval_cfg.deviceIterations = 2 }',
+        ),
+    ],
+)
+def test_a_value_whose_meaning_is_plain_is_taken(loose, exact):
+    assert read(JOB + loose) == read(JOB + exact)
+
+
+def test_a_factorys_own_values_stay_as_written():
+    (job,) = read(JOB + 'params = { size = "2", mode = "Fast" }\nmatrix = { n = ["1", 1.0] }')
+    assert repr((job.params, job.matrix)) == "({'size': '2', 'mode': 'Fast'}, {'n': ['1', 1.0]})"
+
+
+@pytest.mark.parametrize("depth", [150, 3000])
+@pytest.mark.parametrize("key", ["params", "mode"])
+def test_deep_nesting_is_refused_in_every_spelling(key, depth):
+    lists, tables = "[" * depth + "]" * depth, "{a=" * depth + "1" + "}" * depth
+    for text in (f"{key}.a = {lists}", f"{key} = {tables}", f"{key}{'.a' * depth} = 1"):
+        with pytest.raises(UsageError, match=r"^orchestrate\.toml.* nested more than 100 deep"):
+            read(JOB + text)
+    deep, circular = functools.reduce(lambda inner, _: {"a": inner}, range(depth), 1), {}
+    circular["a"] = circular
+    for value in (deep, circular):
+        with pytest.raises(UsageError, match="nested more than 100 deep"):
+            compile_all([Job("models.py:f", **{key: value})])
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         (JOB + JOB + 'name = "b"\nrank = 2', "job 2 ('b'): unknown key 'rank'; did you mean 'ranks'?"),
@@ -96,6 +134,9 @@ def test_which_file_is_the_manifest():
         ('[[job]]\nfactory = "a/b:f"', "expected file.py:function"),
         ('[[job]]\nfactory = "gone.py:f"', "there is no file"),
         (JOB + "ranks = 0", "job 1: ranks: Expected `int` >= 1"),
+        (JOB + 'ranks = "two"', "job 1: ranks: Expected `int`"),
+        (JOB + "ranks = 2.5", "job 1: ranks: Expected `int`"),
+        (JOB + "ranks = true", "job 1: ranks: Expected `int`"),
         (JOB + "timeout = nan", "job 1: timeout: "),
         (JOB + 'mode = "train"', "mode is 'train'; expected inference, training or step"),
         (JOB + "matrix = { batch = 8 }", "job 1: matrix[...]: Expected `array`"),

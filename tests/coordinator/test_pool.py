@@ -6,12 +6,17 @@ import subprocess
 import sys
 import textwrap
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
+from hypothesis import given as for_all
+from hypothesis import settings
+from hypothesis import strategies as st
 
 from orchestrator import Job, UsageError
 from orchestrator.coordinator import capacity, pool
+from orchestrator.coordinator.backlog import Backlog
 from orchestrator.coordinator.jobs import expand, given
 
 pytestmark = pytest.mark.usefixtures("orchestrate")
@@ -69,6 +74,19 @@ def uses(library):
     module = __import__(library)
     module.callers.append(os.getpid())
     return module.facts | {"inherited": module.importer != os.getpid(), "callers": len(module.callers)}
+
+def compiles(model, meet):
+    from orchestrator.cache.store import Cache
+    from support import caching
+
+    def building():
+        pathlib.Path(f"building-{model}").touch()
+        while len(list(pathlib.Path().glob("building-*"))) < meet:
+            time.sleep(0.01)
+
+    with open("starts", "a") as starts:
+        print(os.environ["ORCHESTRATE_JOB"], file=starts)
+    return caching.acquire(Cache(), model, building)
 
 def flavour(): return os.environ.get("FLAVOUR")
 """
@@ -163,6 +181,37 @@ def test_ranks_run_side_by_side_and_know_who_they_are():
     replies = run(Job("f.py:meets", name="m", params={"others": 2}, ranks=3, timeout=30), procs=3)
     assert [reply.value[:3] for reply in replies] == [[str(rank), "3", f"m rank {rank}"] for rank in range(3)]
     assert len({reply.value[3] for reply in replies}) == 1
+
+
+def test_every_jobs_first_rank_starts_before_any_second():
+    run(Job("f.py:compiles", name="m", params={"meet": 1}, matrix={"model": ["a", "b"]}, ranks=2), procs=1)
+    assert Path("starts").read_text().splitlines() == [f"m[model={m}] rank {rank}" for rank in (0, 1) for m in "ab"]
+
+
+def test_equal_jobs_leave_their_slots_to_distinct_ones(orchestrate):
+    """No build ends until all three have begun, so workers that waited for `a` in their slots would wait for ever."""
+    models = "aaaabbbc"
+    jobs = [Job("f.py:compiles", str(n), {"model": m, "meet": 3}, timeout=60) for n, m in enumerate(models)]
+    statuses = Counter((model, reply.value) for model, reply in zip(models, run(*jobs, procs=3), strict=True))
+    assert statuses == {("a", "loaded"): 3, ("b", "loaded"): 2} | {(model, "compiled"): 1 for model in "abc"}
+    assert max(Counter(Path("starts").read_text().split()).values()) == 2
+    assert len(orchestrate.events("outcome")) == len(models)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@for_all(ranks=st.lists(st.integers(1, 4), min_size=1, max_size=5), procs=st.integers(1, 6))
+def test_work_steps_aside_at_most_once_and_only_when_slots_are_short(ranks, procs):
+    work = expand([Job("m:f", ranks=count) for count in ranks], "task")
+    backlog, running, starts = Backlog(dict(enumerate(work))), [], Counter()
+    while backlog or running:
+        while backlog and len(running) < procs:
+            running.append(backlog.take(procs - len(running)))
+        index, piece = running.pop(0)
+        starts[index] += 1
+        if piece.may_step_aside:
+            backlog.postpone(index)
+    assert sorted(starts) == [*range(len(work))]
+    assert max(starts.values()) == (2 if len(work) > procs else 1)
 
 
 def test_no_more_than_procs_run_at_once():

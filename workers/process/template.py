@@ -57,6 +57,8 @@ class _Template:
         self._with_compiler = preload
         self._waiting: deque[tuple[int, Work]] = deque()
         self._workers: list[_Worker] = []
+        self._exiting: list[int] = []
+        """The ids of workers that have finished and are not reaped yet."""
         self._sources: set[str] = set()
         self._targets: set[str] = set()
         self._scout: _Worker | None = None
@@ -75,6 +77,7 @@ class _Template:
                     self._finish(worker)
                 elif time.monotonic() > worker.deadline and not worker.channel.poll():
                     self._time_out(worker)
+            self._exiting = [pid for pid in self._exiting if not os.waitpid(pid, os.WNOHANG)[0]]
             if self._waiting and not ready:
                 self._start(*self._waiting.popleft())
 
@@ -128,19 +131,23 @@ class _Template:
             self._coordinator.send((worker.index, message))
         else:
             worker.ending = message
+            self._finish(worker)
 
     def _time_out(self, worker: _Worker) -> None:
         os.kill(worker.pid, DUMP_SIGNAL)
         time.sleep(_TICK)
         problem = f"timed out after {worker.work.job.timeout:g} s; see the job's timeout"
-        worker.ending = worker.ending or Reply(error=_with_dump(problem, worker))
+        worker.ending = Reply(error=_with_dump(problem, worker))
         self._finish(worker)
 
     def _finish(self, worker: _Worker) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(worker.pid, signal.SIGKILL)  # Before it is reaped, while the number is still its own.
-        status = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
-        ending = worker.ending or _death(worker, status)
+        if ending := worker.ending:
+            # Freeing a worker's memory takes a third as long as a cached job, and no other job should wait for that.
+            self._exiting.append(worker.pid)
+        else:
+            ending = _death(worker, os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1]))
         self._workers.remove(worker)
         worker.close()
         if worker is self._scout:

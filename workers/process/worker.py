@@ -14,8 +14,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from orchestrator import settings
+from orchestrator.cache import waiting
 from orchestrator.errors import Error, UsageError
-from orchestrator.job import Reply, Work
+from orchestrator.job import STEPPED_ASIDE, Reply, Work
 
 from . import libraries
 
@@ -70,8 +72,11 @@ def work_on(work: Work, context: Context, dump: int) -> NoReturn:
         # When memory runs out, the kernel should take a worker and leave the processes that can report it.
         Path("/proc/self/oom_score_adj").write_text("1000")
     sys.meta_path[:0] = [_Tripwire(context), libraries.Announcer(context.tell, work.job.source.partition(".")[0])]
+    if work.may_step_aside:
+        waiting.before_first_wait.append(lambda: context.end(STEPPED_ASIDE))
     try:
-        os.environ.update(RANK=str(work.rank), WORLD_SIZE=str(work.job.ranks), ORCHESTRATE_JOB=work.label)
+        os.environ.update(RANK=str(work.rank), WORLD_SIZE=str(work.job.ranks))
+        settings.set_job_name(work.label)
         task: Callable[[Work, Context], object] = pkgutil.resolve_name(work.task)
         # Through JSON, so that no reader has to import what the task did.
         reply = Reply(json.loads(json.dumps(task(work, context))))
