@@ -26,7 +26,7 @@ def build(draft: Draft, cache: Cache, timer: Timer, use: Callable[[Entry], Any] 
         logger.warning("cannot write to the cache %s (%s); building for this process alone", cache.root, error)
     with tempfile.TemporaryDirectory(prefix="orchestrate-") as folder:
         try:
-            return _build_in(Cache(folder), draft, timer, use)
+            return _build_in(Cache(folder), draft, timer, use, headers_from=cache)
         except OSError as error:
             raise CompileError(f"cannot build in {cache.root} or in {folder}: {error}") from error
 
@@ -36,13 +36,15 @@ def point(draft: Draft, cache: Cache, entry: Entry, remote: Any) -> None:
     once.point(cache, remote, draft.bucket, entry, draft.covering(Details.read(entry.details)))
 
 
-def _build_in(cache: Cache, draft: Draft, timer: Timer, use: Callable[[Entry], Any]) -> Entry:
+def _build_in(
+    cache: Cache, draft: Draft, timer: Timer, use: Callable[[Entry], Any], headers_from: Cache | None = None
+) -> Entry:
     def write(folder: Path) -> dict[str, Any]:
         with compiler.exclusive():
             from ..compiler.build.entry import build
             from ..compiler.build.inductor import Site
 
-            site = Site(cache, draft.target, torch.device(draft.device), draft.options)
+            site = Site(cache, draft.target, torch.device(draft.device), draft.options, headers_from=headers_from)
             return build(draft.graph, draft.recording.hints, site, folder)._replace(**draft.contents)._asdict()
 
     return once.publish(cache, draft.key, draft.target, timer, write, use)

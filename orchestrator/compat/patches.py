@@ -7,43 +7,65 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .releases import essential
+
 
 class _Patch:
-    """Installed while any thread has a replacement."""
+    """A dispatcher that stands in for one function while any thread has a replacement for it."""
 
     def __init__(self, owner: Any, name: str) -> None:
-        self.replacements: dict[int, Callable[..., Any]] = {}
+        self.replacements: dict[object, tuple[int, Callable[..., Any]]] = {}
+        """The thread and the replacement of each open `patched` block, outermost first."""
         self.own = vars(owner).get(name)
-        original = getattr(owner, name)
+        """What `owner` itself held. None if it inherits the function."""
+        with essential():
+            original = getattr(owner, name)
 
         @functools.wraps(original)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            if replacement := self.replacements.get(threading.get_ident()):
-                return replacement(original, *args, **kwargs)
-            return original(*args, **kwargs)
+            function = original
+            for thread, replacement in [*self.replacements.values()]:
+                if thread == threading.get_ident():
+                    function = functools.partial(replacement, function)
+            return function(*args, **kwargs)
 
-        setattr(owner, name, staticmethod(dispatch) if isinstance(self.own, staticmethod) else dispatch)
+        self.dispatch = staticmethod(dispatch) if isinstance(self.own, staticmethod) else dispatch
 
 
 _patches: dict[tuple[Any, str], _Patch] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """On this thread, `owner.name(...)` calls `replacement(original, ...)`. It does not nest."""
-    with _lock:
-        patch = _patches[owner, name] = _patches.get((owner, name)) or _Patch(owner, name)
-        patch.replacements[threading.get_ident()] = replacement
+    """On this thread, `owner.name(...)` calls `replacement(original, ...)`.
+
+    Blocks nest: the innermost replacement is called, and its `original` is the one around it.
+    """
+    block = object()
     try:
+        with _lock:
+            patch = _patches[owner, name] = _patches.get((owner, name)) or _Patch(owner, name)
+            patch.replacements[block] = threading.get_ident(), replacement
+            setattr(owner, name, patch.dispatch)
         yield
     finally:
-        with _lock:
-            del patch.replacements[threading.get_ident()]
+        try:
+            _undo(owner, name, block)
+        except KeyboardInterrupt:
+            _undo(owner, name, block)
+            raise
+
+
+def _undo(owner: Any, name: str, block: object) -> None:
+    """This can be repeated, and can follow any part of the patching, so that Ctrl-C leaves no replacement behind."""
+    with _lock:
+        if patch := _patches.get((owner, name)):
+            patch.replacements.pop(block, None)
             if not patch.replacements:
-                del _patches[owner, name]
-                if patch.own is None:
-                    delattr(owner, name)
-                else:
+                if patch.own is not None:
                     setattr(owner, name, patch.own)
+                elif name in vars(owner):
+                    delattr(owner, name)
+                del _patches[owner, name]

@@ -1,4 +1,4 @@
-"""Every private name of torch that the loading side relies on. tests/test_private.py pins each."""
+"""Every private name of torch that the loading side relies on. It imports nothing that torch itself does not."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,14 +9,34 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-autocast_is_on = torch._C._is_any_autocast_enabled
-without_function_modes = torch._C.DisableTorchFunction
-without_autocast = torch._C._DisableAutocast
-forward_grad_is_on = torch._C._is_fwd_grad_enabled
-function_mode_count = torch._C._len_torch_function_stack
-# Changes whenever a dict does. Python keeps this itself only before 3.12.
-dict_version: Any = vars(torch._C._dynamo.guards)["dict_version"] if sys.version_info < (3, 12) else None
-Operator = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+from .releases import essential
+
+with essential():
+    # `torch.optim` deletes its attribute for this module.
+    _optimizers = sys.modules["torch.optim.optimizer"]
+    _guards: Any = torch._C._dynamo.guards
+    autocast_is_on = torch._C._is_any_autocast_enabled
+    without_function_modes = torch._C.DisableTorchFunction
+    without_autocast = torch._C._DisableAutocast
+    forward_grad_is_on = torch._C._is_fwd_grad_enabled
+    function_mode_count = torch._C._len_torch_function_stack
+    # Changes whenever a dict does. Python keeps this itself only before 3.12.
+    dict_version: Any = _guards.dict_version if sys.version_info < (3, 12) else None
+    Operator = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+    _aoti: Any = torch._C._aoti
+    _TensorGuards = _guards.TensorGuards
+    _CpuRunner = _aoti.AOTIModelContainerRunnerCpu
+    _is_deterministic = torch._C._get_deterministic_algorithms
+    _dispatch_mode_count = torch._C._len_torch_dispatch_stack
+    _dispatch_mode_at = torch._C._get_dispatch_stack_at
+    _function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+    _is_in_transform = torch._C._are_functorch_transforms_active
+    _no_torch_function = torch._C._disabled_torch_function_impl
+    _make_wrapper = Tensor._make_wrapper_subclass
+    _add_to_each = torch._foreach_add_
+    _GLOBAL_STEP_HOOKS = (_optimizers._global_optimizer_pre_hooks, _optimizers._global_optimizer_post_hooks)
+    # These are read anew each time. Asking for them here tells at once if one is gone.
+    _ = forward_ad._current_level, Tensor._backward_hooks, Tensor._post_accumulate_grad_hooks  # type: ignore[misc]
 
 BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", *BACKWARD_HOOK_TABLES)
@@ -27,11 +47,10 @@ DETECT_CAUSAL_MASK = (torch.nn.modules.transformer, "_detect_is_causal_mask")
 
 def open_library(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
     """The function in an AOTInductor library. It checks nothing: wrong inputs give wrong numbers or a signal."""
-    aoti: Any = torch._C._aoti
     if device.type == "cuda":
-        runner = aoti.AOTIModelContainerRunnerCuda(str(path), 1, str(device), str(path.parent))
+        runner = _aoti.AOTIModelContainerRunnerCuda(str(path), 1, str(device), str(path.parent))
     else:
-        runner = aoti.AOTIModelContainerRunnerCpu(str(path), 1)
+        runner = _CpuRunner(str(path), 1)
     run: Callable[[list[Tensor]], list[Tensor]] = runner.run  # On CUDA it takes the current stream at each call.
     return run
 
@@ -44,10 +63,7 @@ def tensor_guard(tensors: Sequence[Tensor], *, geometry: bool) -> Callable[..., 
     free = [[None] * tensor.dim() for tensor in tensors]
     sizes = [list(tensor.shape) for tensor in tensors] if geometry else free
     strides = [list(tensor.stride()) for tensor in tensors] if geometry else free
-    guards: Any = torch._C._dynamo.guards
-    check: Callable[..., bool] = guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-    ).check
+    check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     return check
 
 
@@ -57,26 +73,28 @@ def modes() -> tuple[Any, ...]:
         torch.is_grad_enabled(),
         autocast_is_on() and (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")),
         torch.get_default_dtype(),
-        torch._C._get_deterministic_algorithms(),
+        _is_deterministic(),
         function_mode_count() and (torch.get_default_device(), *foreign_modes()),
-        torch._C._len_torch_dispatch_stack(),
-        torch._C._are_functorch_transforms_active(),
+        _dispatch_mode_count(),
+        _is_in_transform(),
         forward_ad._current_level,
     )
 
 
 def foreign_modes() -> list[str]:
     """The active modes and transforms that change what torch calls do. `torch.device(...)` is not one."""
-    stack = [*torch.overrides._get_current_function_mode_stack()]
-    stack += map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    stack = [*_function_modes()]
+    stack += map(_dispatch_mode_at, range(_dispatch_mode_count()))
     names = [type(mode).__name__ for mode in stack if type(mode).__module__ != "torch.utils._device"]
-    names += ["a torch.func transform"] * torch._C._are_functorch_transforms_active()
+    names += ["a torch.func transform"] * _is_in_transform()
     return names + ["forward-mode differentiation"] * (forward_ad._current_level >= 0)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> bool:
     on_weights = any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in weights)
-    return on_weights or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    return on_weights or any(
+        (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_GLOBAL_STEP_HOOKS)
+    )
 
 
 def awaits_gradient(tensor: Tensor) -> bool:
@@ -89,17 +107,17 @@ def note_step(optimizer: torch.optim.Optimizer) -> None:
 
 
 def add_one(counters: list[Tensor]) -> None:
-    torch._foreach_add_(counters, 1)
+    _add_to_each(counters, 1)
 
 
 class Placeholder(Tensor):
     """A tensor with a shape and no data, which fails loudly if anything computes with it."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def of(cls, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        return _make_wrapper(cls, shape, strides, dtype=dtype, device=device)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

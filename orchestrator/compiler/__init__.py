@@ -10,7 +10,6 @@ import threading
 from collections.abc import Iterator
 from importlib import import_module
 
-from ..compat.patches import patched
 from .build.toolchain import warm_up
 
 __all__ = ["exclusive", "preload", "warm_up"]
@@ -26,10 +25,9 @@ def exclusive() -> Iterator[None]:
     The garbage collector rests meanwhile: importing and lowering make millions of objects that stay alive, and passes
     over them take a fifth of the time.
     """
-    from torch.distributions import Distribution
+    from ..compat import dynamo
 
-    # Dynamo, as it starts, would turn off the validation in every distribution of the user's process.
-    with _locks[-1], patched(Distribution, "set_default_validate_args", lambda original, value: None):
+    with _locks[-1], dynamo.validation_kept():
         collecting = gc.isenabled()
         gc.disable()
         try:
@@ -44,4 +42,4 @@ def preload() -> None:
     with exclusive():
         for module in ("trace.tracer", "build.entry"):
             import_module(f".{module}", __name__)
-        import_module(".build.inductor", __name__).preload()
+        import_module("..compat.inductor", __name__).preload()

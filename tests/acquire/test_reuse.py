@@ -14,7 +14,6 @@ from torch import nn
 
 import orchestrator
 from orchestrator.cache import targets
-from orchestrator.compiler.build import lean
 
 PROGRAM = """
 import os, sys, torch, orchestrator
@@ -132,15 +131,3 @@ def test_a_loader_takes_the_best_target_that_it_can_run(inference, monkeypatch):
     running(1)
     with pytest.raises(orchestrator.CacheMiss, match=r"target: cached x86-64-v., but this machine runs x86-64$"):
         orchestrator.compile(model, on_miss="error")(x)
-
-
-def test_a_known_release_takes_the_lean_route_and_any_other_the_stock_one(inference, monkeypatch):
-    is_known = torch.__version__.startswith(tuple(f"{release}." for release in lean.RELEASES))
-    model, ids = nn.Sequential(nn.Embedding(9, 4), mlp()), torch.arange(9)
-    checked(model, ids)
-    monkeypatch.setattr(lean, "RELEASES", ())
-    fast = checked(model, ids[:5])
-    with pytest.raises(orchestrator.IndexOutOfRange):
-        fast(ids[:5] + 5)
-    routes = [event.details["route"] for event in inference.events("compile")]
-    assert routes == ["lean" if is_known else "stock", "stock"]

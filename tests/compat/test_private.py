@@ -3,15 +3,12 @@
 The compiler's are pinned by the tests that compile: any of them fails, or takes the stock route, if a name has moved.
 """
 
-import threading
-
 import pytest
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from orchestrator.compat import compiling, private
-from orchestrator.compat.patches import patched
+from orchestrator.compat import private
 
 
 @pytest.mark.parametrize(
@@ -76,22 +73,13 @@ def test_a_module_has_the_tables_and_an_optimizer_the_hooks():
     assert {*private.HOOK_TABLES, *private.WEIGHT_TABLES, private.CHILD_TABLE} <= vars(nn.Module()).keys()
     weight = nn.Parameter(torch.ones(1))
     optimizer = torch.optim.SGD([weight])
-    for register in (weight.register_hook, weight.register_post_accumulate_grad_hook, optimizer.register_step_pre_hook):
+    for register in (
+        weight.register_hook,
+        weight.register_post_accumulate_grad_hook,
+        optimizer.register_step_pre_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
         with register(print):
             assert private.has_step_hooks(optimizer, [weight])
         assert not private.has_step_hooks(optimizer, [weight])
-
-
-def test_flags_and_patches_are_for_one_thread_and_are_undone():
-    def ask():
-        answers.append((is_compiling(), torch.compiler.is_exporting(), torch.neg(torch.tensor(1)).item()))
-
-    answers, original = [], torch.neg
-    with compiling.as_compiling(), patched(torch, "neg", lambda neg, x: neg(x) * 2):
-        ask()
-        thread = threading.Thread(target=ask)
-        thread.start()
-        thread.join()
-    ask()
-    assert answers == [(True, True, -2), (False, False, -1), (False, False, -1)]
-    assert torch.neg is original

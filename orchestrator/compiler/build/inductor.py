@@ -3,20 +3,16 @@
 import contextlib
 import operator
 import shutil
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._inductor import codecache, compile_fx, config, cpp_builder, cpu_vec_isa
-from torch._inductor.codegen import cpp
-from torch._inductor.graph import GraphLowering
 
 from ...cache import targets
 from ...cache.store import Cache
-from ...compat.patches import patched
+from ...compat import codegen, inductor
 from ...errors import CompileError, UsageError
 from ...timing.log import logger
 from . import lean, toolchain
@@ -44,7 +40,6 @@ _FIXED = (
     "aot_inductor.output_path",
     "aot_inductor.package",
 )
-_VECTOR_UNITS = {"x86-64-v3": cpu_vec_isa.VecAVX2, "x86-64-v4": cpu_vec_isa.VecAVX512, "aarch64": cpu_vec_isa.VecNEON}
 
 
 class Site(NamedTuple):
@@ -59,6 +54,8 @@ class Site(NamedTuple):
     """Inductor options that win over both our defaults and the user's."""
     post_passes: Sequence[Callable[[fx.Graph], None]] = ()
     """Each rewrites, in place, the functional graph that Inductor is about to lower."""
+    headers_from: Cache | None = None
+    """The user's cache, if `cache` is only a temporary one in its place. Precompiled headers outlive that."""
 
 
 def build_library(
@@ -73,35 +70,32 @@ def build_library(
     routes = ["stock"]
     with site.cache.scratch() as work, contextlib.ExitStack() as stack:
 
-        def compile_cpp(stock: Any, graph: Any, wrapper: str, kernels: str, calls: str | None, **kwargs: Any) -> Any:
-            if calls:  # Operators without a C shim are looked up here, by the runner.
+        def compile_cpp(wrapper: str, kernels: str, calls: str | None, has_constants: bool) -> str | None:
+            if calls:  # The runner looks up in this file the operators that have no C shim.
                 path.with_suffix(".json").write_text(calls)
-            if not graph.constants:
-                try:
-                    library = lean.build(site.cache, cpu, wrapper, kernels, len(storages), work)
-                except CompileError as error:
-                    logger.info("taking the stock route, as the lean one failed: %s", error)
-                else:
-                    routes.append("lean")
-                    return str(library)
-            return stock(graph, wrapper, kernels, calls, **kwargs)
+            if has_constants:  # Only the stock interface can load them.
+                return None
+            try:
+                library = lean.build(site.headers_from or site.cache, cpu, wrapper, kernels, len(storages), work)
+            except CompileError as error:
+                logger.info("taking the stock route, as the lean one failed: %s", error)
+                return None
+            routes.append("lean")
+            return str(library)
 
         def post_pass(graph: fx.Graph) -> None:
             for rewrite in site.post_passes:
                 rewrite(graph)
             _separate_outputs(graph, storages)
 
-        options = _OPTIONS | _checked(site.options) | dict(site.settings) | stack.enter_context(_built_for(cpu))
+        options = _OPTIONS | _checked(site.options) | dict(site.settings)
+        options |= stack.enter_context(inductor.aimed_at(cpu, toolchain.compiler()))
         options["aot_inductor.output_path"] = str(work / "stock.so")
         options["aot_inductor.embed_kernel_binary"] = site.device.type == "cuda"  # Otherwise they stay in `work`.
         options["post_grad_custom_post_pass"] = post_pass
         if lean.can_build(cpu, site.device):
-            stack.enter_context(patched(codecache.AotCodeCompiler, "compile", compile_cpp))
-            stack.enter_context(patched(cpp.CppKernel, "decide_parallel_depth", _small_loops_stay_serial))
-            stack.enter_context(patched(GraphLowering, "decide_layout_opt", _channels_last_if_it_pays))
-        stack.enter_context(warnings.catch_warnings(action="ignore", category=FutureWarning))
-        built = compile_fx.compile_fx_aot(as_module(function, inputs, len(storages)), [*inputs], config_patches=options)
-        shutil.move(str(built), path)
+            stack.enter_context(codegen.lean_route(compile_cpp))
+        shutil.move(inductor.compile_library(as_module(function, inputs, len(storages)), inputs, options), path)
         for calls in work.glob("*.wrapper.json"):
             shutil.move(calls, path.with_suffix(".json"))
     return routes[-1]
@@ -118,13 +112,6 @@ def as_module(function: Function, inputs: Sequence[Tensor], output_count: int) -
     return fx.GraphModule({}, graph)
 
 
-def preload() -> None:
-    """Inductor imports these as it goes."""
-    import torch._inductor.codegen.cpp_wrapper_cpu
-    import torch._inductor.fx_passes.mkldnn_fusion
-    import torch.export._unlift  # noqa: F401
-
-
 def memory_root(node: fx.Node) -> fx.Node:
     """The node that owns the memory of which `node` is a view."""
     while node.op == "call_function":
@@ -137,48 +124,11 @@ def memory_root(node: fx.Node) -> fx.Node:
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
-    known = config.get_config_copy() if options else {}
+    known = inductor.option_names() if options else set()
     for name in options:
         if name in _FIXED or name not in known:
             raise UsageError(f"options names {name!r}, which is {'fixed' if name in known else 'no Inductor option'}")
     return options
-
-
-@contextlib.contextmanager
-def _built_for(cpu: str) -> Iterator[dict[str, Any]]:
-    """Options that aim at `cpu`. Left alone, Inductor spends seconds probing this machine, and aims at that."""
-    unit = _VECTOR_UNITS.get(cpu)
-    usable = [type(unit.__name__, (unit,), {"__bool__": lambda self: True})()] if unit else []
-
-    def flags(original: Any, *args: Any, **kwargs: Any) -> Any:
-        compiling, linking = original(*args, **kwargs)
-        march = "march=armv8-a" if cpu == "aarch64" else f"march={cpu}"
-        return [march if flag.startswith("march=") else flag for flag in compiling], linking
-
-    with (
-        patched(cpu_vec_isa, "valid_vec_isa_list", lambda probe: usable),
-        patched(cpp_builder, "_get_optimization_cflags", flags),  # torch 2.11 has no option for this.
-    ):
-        yield {"cpp.cxx": (toolchain.compiler(),), "cpp.simdlen": usable[0].bit_width() if usable else 1}
-
-
-def _small_loops_stay_serial(decide: Any, kernel: Any, *args: Any) -> Any:
-    """`dynamic_threads` shares out every loop, which costs microseconds even where there is no work to share."""
-    is_free = any(getattr(size, "free_symbols", None) for size in kernel.call_ranges)
-    with config.patch({"cpp.dynamic_threads": is_free}):
-        return decide(kernel, *args)
-
-
-def _channels_last_if_it_pays(decide: Any, module: fx.GraphModule, **kwargs: Any) -> bool:
-    """Weights are inputs, so each call reorders them. ResNet-50 loses 35% by that at batch 1, and gains 35% at 8."""
-    reordered = produced = 0
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
-        weight, size = node.args[1].meta["val"], node.meta["val"].numel()
-        reordered += (
-            0 if weight.dim() != 4 or weight.is_contiguous(memory_format=torch.channels_last) else weight.numel()
-        )
-        produced += size if isinstance(size, int) else size.node.hint
-    return bool(produced >= 2 * reordered and decide(module, **kwargs))
 
 
 def _separate_outputs(graph: fx.Graph, storages: Sequence[Hashable]) -> None:

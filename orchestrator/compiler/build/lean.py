@@ -3,16 +3,17 @@
 It reads Inductor's generated source, so it runs only on the releases that it has been tested with.
 """
 
+import functools
 import re
 from pathlib import Path
 
 import torch
 
 from ...cache.store import Cache
+from ...compat import codegen
 from ...errors import CompileError
+from ...timing.log import logger
 from . import toolchain
-
-RELEASES = ("2.11", "2.13", "2.14")
 
 _DECLARATION = re.compile(r'^(?:CACHE_TORCH_\w+\(\w+\);|extern "C" +void +\w+\([^)]*\);)', re.MULTILINE)
 _RUN = re.compile(r"^void AOTInductorModel::run_impl\(.*^} // AOTInductorModel::run_impl", re.MULTILINE | re.DOTALL)
@@ -24,13 +25,16 @@ _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 
 
 def can_build(cpu: str, device: torch.device) -> bool:
-    release = ".".join(torch.__version__.split(".")[:2])
-    return (
-        release in RELEASES
-        and device.type == "cpu"
-        and cpu.startswith("x86")
-        and toolchain.is_gcc(toolchain.compiler())
-    )
+    if device.type != "cpu" or not cpu.startswith("x86") or not toolchain.is_gcc(toolchain.compiler()):
+        return False
+    if obstacle := codegen.obstacle():
+        _warn_once(obstacle)
+    return not obstacle
+
+
+@functools.cache
+def _warn_once(obstacle: str) -> None:
+    logger.warning("%s; compiles take AOTInductor's stock route, which is several times slower", obstacle)
 
 
 def build(cache: Cache, cpu: str, wrapper: str, kernels: str, output_count: int, work: Path) -> Path:
@@ -43,16 +47,9 @@ def build(cache: Cache, cpu: str, wrapper: str, kernels: str, output_count: int,
         _NEEDLESS.sub("", run[0]).replace(_CHECKING, ""),
     ]
     sources = {"wrapper": "\n".join(lean), "kernels": kernels.replace(_PREFIX, "")}
-    headers = toolchain.headers(cache, cpu)
-    commands, objects = [], []
     for unit, text in sources.items():
-        source = work / f"{unit}.cpp"
-        source.write_text(f'#line 1 "{source.name}"\n{text}')  # Error messages hold the file's name.
-        objects.append(source.with_suffix(".o"))
-        commands.append(
-            [*toolchain.command(unit, cpu), "-include", headers / f"{unit}.h", "-c", source, "-o", objects[-1]]
-        )
-    toolchain.run(*commands)
+        (work / f"{unit}.cpp").write_text(f'#line 1 "{unit}.cpp"\n{text}')  # The library must hold no path of ours.
+    objects = toolchain.compile_units(cache, cpu, work)
     library = work / "lean.so"
     libraries = [f"-L{toolchain.torch_folder() / 'lib'}", "-ltorch_cpu", "-lc10", "-fopenmp"]
     toolchain.run([toolchain.compiler(), "-shared", "-s", *objects, *libraries, "-o", library])

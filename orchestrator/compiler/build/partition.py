@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._functorch.aot_autograd import aot_export_module
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import config
-from torch._inductor.decomposition import select_decomp_table
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ...compat import inductor
 from ...notation import evaluate
 from .. import graph as graphs
 from ..graph import Graph, Input, Operation
@@ -42,17 +39,14 @@ def split(
     graph: Graph, joint: Function, inputs: list[Tensor], tangents: list[Tensor], symbols: Symbols, site: Site
 ) -> Halves:
     count = len(graph.outputs) + len(graph.extras["gradients"])
-    with config.patch({**AS_IN_EAGER, **site.settings}), fx.traceback.preserve_node_meta():
-        module: Any = as_module(joint, inputs + tangents, count)
-        module, signature = aot_export_module(
-            module, inputs + tangents, trace_joint=False, decompositions=select_decomp_table()
-        )
+    options = {**AS_IN_EAGER, **site.settings}
+    module, written = inductor.functional_graph(as_module(joint, inputs + tangents, count), inputs + tangents, options)
     placeholders = module.graph.find_nodes(op="placeholder")
     names = [node.name for node in placeholders]
-    mutated = [names.index(name) for name in signature.user_inputs_to_mutate.values()]  # Their new values come first.
+    mutated = [names.index(name) for name in written]  # Their new values come first.
     _label(module, placeholders, len(inputs))
     kept = len(mutated) + len(graph.outputs)
-    forward, backward = min_cut_rematerialization_partition(module, None, compiler="inductor", num_fwd_outputs=kept)
+    forward, backward = inductor.min_cut(module, kept, options)
 
     # Only tensors can cross between libraries. The free sizes cross as the shape of an empty one.
     returned: Any = forward.graph.output_node().args[0]

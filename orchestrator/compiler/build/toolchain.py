@@ -1,7 +1,8 @@
 """The C++ compiler, its flags, and the precompiled headers that all builds share.
 
 The headers take longer than all else in a cold compile, and depend on no model. So they are built in the background,
-while the model is traced, and kept in the cache. Run as a program, this file builds them.
+while the model is traced, and kept in the cache, or in a folder of the user's own if the cache cannot take them. Run
+as a program, this file builds them.
 """
 
 import contextlib
@@ -9,14 +10,16 @@ import functools
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from ...cache import targets
-from ...cache.store import Cache, digest
+from ...cache.store import Cache, digest, remove
 from ...errors import CompileError, CompilerMissing
 
 _HERE = Path(__file__).parent
@@ -32,6 +35,9 @@ UNITS = {"kernels": _KERNEL_FLAGS, "wrapper": ["-O0"]}
 _LIFELINE = (
     'exec 3<&0; "$@" & job=$!; (read -r _ <&3; kill 0) >&- 2>&- & wait $job; status=$?; kill $!; wait; exit $status'
 )
+
+# The headers take 230 MB.
+_ROOM_FOR_HEADERS = 300_000_000
 
 _warming: dict[tuple[int, Path], "subprocess.Popen[str]"] = {}
 
@@ -84,16 +90,34 @@ def warm_up(cache: Cache, target: str) -> None:
     """Start building the headers, unless they are there. It returns at once."""
     cpu = targets.split(targets.resolve(target, targets.this_host()))[0]
     with contextlib.suppress(CompilerMissing):  # Without a compiler, a trace may still find its executable.
-        folder = _folder(cache, cpu)
-        builder = _warming.get((os.getpid(), folder))
-        if not folder.exists() and (not builder or builder.poll() is not None) and is_gcc(compiler()):
-            _warming[os.getpid(), folder] = start([sys.executable, "-P", "-m", __name__, cache.root, cpu])
+        _start_building(cache, cpu)
 
 
-def headers(cache: Cache, cpu: str) -> Path:
+def compile_units(cache: Cache, cpu: str, work: Path) -> list[Path]:
+    """Compile `<unit>.cpp` in `work` for each of `UNITS`, and return the objects."""
+    objects = {unit: work / f"{unit}.o" for unit in UNITS}
+
+    def compile_with(headers: Path) -> None:
+        run(
+            *(
+                [*command(unit, cpu), "-include", headers / f"{unit}.h", "-c", work / f"{unit}.cpp", "-o", output]
+                for unit, output in objects.items()
+            )
+        )
+
+    headers = _headers(cache, cpu)
+    try:
+        compile_with(headers)
+    except CompileError:
+        if headers == _HERE or _is_whole(headers):
+            raise
+        compile_with(_HERE)  # Somebody has removed the precompiled headers meanwhile.
+    return [*objects.values()]
+
+
+def _headers(cache: Cache, cpu: str) -> Path:
     """The folder that holds `<unit>.h`: precompiled once the builder is done, or plain if it failed."""
-    warm_up(cache, cpu)
-    folder = _folder(cache, cpu)
+    folder = _start_building(cache, cpu)
     if builder := _warming.pop((os.getpid(), folder), None):
         with builder:
             assert builder.stdout
@@ -101,7 +125,42 @@ def headers(cache: Cache, cpu: str) -> Path:
             builder.wait()
     with contextlib.suppress(OSError):
         os.utime(folder)  # Eviction reads this time.
-    return folder if folder.exists() else _HERE
+    return folder if _is_whole(folder) else _HERE
+
+
+def _start_building(cache: Cache, cpu: str) -> Path:
+    """The folder where the headers are, or will be if their builder succeeds."""
+    if not _is_whole(_folder(cache, cpu)) and not _has_room(cache.toolchains):
+        cache = _private_cache() or cache
+    folder = _folder(cache, cpu)
+    builder = _warming.get((os.getpid(), folder))
+    if not _is_whole(folder) and (not builder or builder.poll() is not None) and is_gcc(compiler()):
+        _warming[os.getpid(), folder] = start([sys.executable, "-P", "-m", __name__, cache.root, cpu])
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    return all(os.access(folder / f"{unit}{suffix}", os.R_OK) for unit in UNITS for suffix in (".h", ".h.gch"))
+
+
+def _has_room(folder: Path) -> bool:
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    try:
+        return os.access(nearest, os.W_OK) and shutil.disk_usage(nearest).free >= _ROOM_FOR_HEADERS
+    except FileNotFoundError:  # It was removed just now, so it can be made again.
+        return True
+
+
+def _private_cache() -> Cache | None:
+    """A cache for headers alone, among the temporary files. None if another user could put code into it."""
+    try:
+        root = Path(tempfile.gettempdir(), f"orchestrate-headers-{os.geteuid()}")
+        root.mkdir(0o700, exist_ok=True)
+        found = root.lstat()
+    except OSError:
+        return None
+    is_private = stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
+    return Cache(root) if is_private else None
 
 
 def _folder(cache: Cache, cpu: str) -> Path:
@@ -116,7 +175,8 @@ def _precompile(cache: Cache, cpu: str) -> None:
     folder = _folder(cache, cpu)
     lock = Lock(cache, f"toolchain-{folder.name}")
     lock.acquire()
-    if not folder.exists():
+    if not _is_whole(folder):
+        remove(folder)  # A cleaner of temporary files may have left a part of it.
         with cache.scratch() as scratch:
             copies = {unit: Path(shutil.copy(_HERE / f"{unit}.h", scratch)) for unit in UNITS}
             run(

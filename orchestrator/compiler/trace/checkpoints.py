@@ -8,14 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.utils.checkpoint
 
-from ...compat.patches import patched
+from ...compat import tracing
 
 if TYPE_CHECKING:
     from .tracer import Tracer
-
-_GENERATOR = f"_checkpoint_without_reentrant_generator{'_impl' * (torch.__version__ >= '2.14')}"
 
 
 @contextlib.contextmanager
@@ -31,18 +28,11 @@ def inlined(tracer: "Tracer") -> Iterator[None]:
         finally:
             tracer.checkpoint = outer
 
-    def non_reentrant(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        with region():
-            yield
-
-    def reentrant(original: Any, function: Callable[..., Any], preserve_random_state: bool, *args: Any) -> Any:
+    def reentrant(function: Callable[..., Any], *args: Any) -> Any:
         # This kind gives no gradient at all unless an argument needs one.
         needed = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
         with region(), torch.set_grad_enabled(needed and torch.is_grad_enabled()):
             return function(*args)
 
-    with (
-        patched(torch.utils.checkpoint, _GENERATOR, non_reentrant),
-        patched(torch.utils.checkpoint.CheckpointFunction, "apply", reentrant),
-    ):
+    with tracing.checkpoints_replaced(region, reentrant):
         yield

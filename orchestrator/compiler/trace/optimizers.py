@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compat import private
 from .gradients import gradients_of
 from .tracer import Tracer, Untraceable
 
@@ -29,7 +30,7 @@ def trace_update(tracer: Tracer, loss: Tensor, rule_of: Callable[[Tensor], Any])
         raise Untraceable("its loss depends on none of the optimizer's parameters")
     width = len(next(iter(rules.values())).settings)
     table = tracer.declare("state", [len(rules), width], torch.float64, tracer.symbols.device)
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), private.without_autocast():
         for row, (index, rule) in enumerate(rules.items()):
             weight = tracer.sources[index]
             strides = None if weight.is_contiguous() else [*weight.stride()]

@@ -11,12 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
-from ...compat.patches import patched
+from ...compat import private, tracing
+from ...compat.tracing import storage_of
 from ...notation import name_of
 from ..graph import Graph, Input, Operation, encode_constant, flatten
 from ..symbols import Symbols
@@ -24,7 +21,7 @@ from . import checkpoints, operators
 from .value_checks import ValueChecks
 
 aten = torch.ops.aten
-DATA_DEPENDENT = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+DATA_DEPENDENT = tracing.DATA_DEPENDENT
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -33,12 +30,14 @@ class Untraceable(Exception):
 
 
 class Mark(NamedTuple):
+    """How far a trace had come at some moment."""
+
     faults: Any
     draws: int
     writes: int
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(tracing.DispatchMode):
     def __init__(self, hints: Sequence[int], device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.symbols = Symbols(hints, device)
@@ -48,7 +47,9 @@ class Tracer(TorchDispatchMode):
         self.sources: list[Tensor] = []
         """The fake tensors that stand for the call's inputs and for those."""
         self.doubt: str | None = None
+        """Why a replay could not vouch for this graph, so that every process must trace it."""
         self.checkpoint = 0
+        """The number of the activation checkpoint in progress, or 0."""
         self.checkpoint_count = 0
         self._inputs: dict[str, list[Input]] = {"source": [], "state": [], "constant": [], "tangent": []}
         self._constants: list[str] = []
@@ -58,25 +59,19 @@ class Tracer(TorchDispatchMode):
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
         self._values: dict[int, Tensor] = {}  # The real tensor for each twin of a constant.
         self._writes: list[int] = []  # Storages written with what only the executable will know.
-        self._strided: set[int] = set()
-        self._draws = 0
+        self._strided: set[int] = set()  # Storages that `as_strided` may read past a tensor's own elements.
+        self._draws = 0  # The operations so far that draw random numbers.
         self._default_dtype = torch.get_default_dtype()
         self._inside = False
         self._contexts: list[contextlib.ExitStack] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
     def start(self) -> None:
         self._contexts.append(stack := contextlib.ExitStack())
-        modes = self.symbols.oblivious(), self.symbols.inside(None), enable_python_dispatcher(), self.symbols.fake_mode
-        quiet = patched(fake_tensor.log, "exception", lambda *args, **kwargs: None)  # It logs errors that it raises.
-        for context in (*modes, quiet, checkpoints.inlined(self), self):
-            stack.enter_context(context)
-        # The caller's hooks on saved tensors are for the executable's, not for fake ones.
-        set_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing
-        stack.callback(set_tracing, set_tracing(True))
+        stack.enter_context(self.symbols.oblivious())
+        stack.enter_context(self.symbols.inside(None))
+        stack.enter_context(tracing.faking(self.symbols.fake_mode))
+        stack.enter_context(checkpoints.inlined(self))
+        stack.enter_context(self)
 
     def stop(self) -> None:
         self._contexts.pop().close()
@@ -91,8 +86,7 @@ class Tracer(TorchDispatchMode):
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:
         """Calls in here are real."""
-        context: contextlib.AbstractContextManager[Any] = _disable_current_modes()
-        return context
+        return tracing.without_dispatch_modes()
 
     @contextlib.contextmanager
     def inside_a_call(self, name: str, follow: bool = False) -> Iterator[None]:
@@ -108,9 +102,13 @@ class Tracer(TorchDispatchMode):
             self._inside = was_inside
             sys.settrace(tracker)
 
-    def input(self, tensor: Tensor, shape: Sequence[int | str], exact: bool) -> Tensor:
-        strides = [*tensor.stride()] if exact and not tensor.is_contiguous() else None
-        fake = self.declare("source", shape, tensor.dtype, tensor.device, strides)
+    def input(
+        self, tensor: Tensor, shape: Sequence[int | str], exact: bool, strides: Sequence[int | str] | None = None
+    ) -> Tensor:
+        """A new source like `tensor`. Without `strides` it has `tensor`'s own if `exact`, and else is contiguous."""
+        if strides is None and exact and not tensor.is_contiguous():
+            strides = tensor.stride()
+        fake = self.declare("source", shape, tensor.dtype, tensor.device, None if strides is None else [*strides])
         self.sources.append(fake.requires_grad_(tensor.requires_grad))
         return fake
 
@@ -121,7 +119,7 @@ class Tracer(TorchDispatchMode):
         kind = self.symbols.device.type if device.type == "meta" else device.type
         description = Input(f"{group}{len(self._inputs[group])}", [*shape], strides, name_of(dtype), kind)
         self._inputs[group].append(description)
-        with self.paused(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        with self.paused(), private.without_function_modes(), torch.inference_mode(False):
             return self._bind(self.symbols.tensor(description), description.name)
 
     def twin(self, tensor: Tensor) -> Tensor:
@@ -144,7 +142,7 @@ class Tracer(TorchDispatchMode):
         return tensor
 
     def is_fake(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, fake_tensor.FakeTensor)
+        return isinstance(tensor, tracing.FakeTensor)
 
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether `tensor` is real, was made in the forward, and holds what its twin will."""
@@ -205,7 +203,7 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_accounted_for = self._inside
-        with torch._C.DisableTorchFunction():
+        with private.without_function_modes():
             if func.namespace in ("prim", "profiler"):
                 return func(*args, **kwargs)
             with self.inside_a_call(func.__name__):
@@ -223,7 +221,7 @@ class Tracer(TorchDispatchMode):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        args, kwargs = tree_map_only(Tensor, self.twin, ([*args], kwargs))
+        args, kwargs = tracing.tree_map_only(Tensor, self.twin, ([*args], kwargs))
         if func is aten._local_scalar_dense.default and self._has_value(args[0]):
             with self.paused():
                 return self._values[id(args[0])].item()
@@ -249,7 +247,7 @@ class Tracer(TorchDispatchMode):
         declaration = ""
         if operator.namespace != "aten":
             results = [(item.dtype, *self.layout_of(item)) for item in flatten(result) if isinstance(item, Tensor)]
-            declaration = f"{operator._schema} {operator.tags} {results}"
+            declaration = f"{tracing.schema_of(operator)} {operator.tags} {results}"
         self._operations.append(Operation(str(operator), *encoded, names, 0 if draws else self.checkpoint, declaration))
         return result
 
@@ -319,8 +317,3 @@ class Tracer(TorchDispatchMode):
         if not isinstance(value, _PLAIN):
             raise Untraceable(f"it hands torch a {type(value).__name__}, which an executable cannot hold")
         return value
-
-
-def storage_of(fake: Tensor) -> int:
-    identity: int = fake.untyped_storage()._cdata
-    return identity

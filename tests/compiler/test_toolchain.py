@@ -1,0 +1,83 @@
+"""The precompiled headers are built once, whatever the state of the cache, and no build depends on them."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+from support.models import checked, mlp
+
+from orchestrator.cache.store import Cache
+from orchestrator.compat import releases
+from orchestrator.compiler.build import toolchain
+
+pytestmark = pytest.mark.skipif(not releases.is_known(), reason="only the lean route has precompiled headers")
+
+
+@pytest.fixture
+def commands(monkeypatch):
+    """The command lines that the toolchain starts."""
+    lines, start = [], toolchain.start
+    monkeypatch.setattr(toolchain, "start", lambda line: lines.append([*map(str, line)]) or start(line))
+    return lines
+
+
+@pytest.fixture
+def private_folder(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path / f"orchestrate-headers-{os.geteuid()}"
+
+
+def headers_in(commands):
+    return [line[line.index("-include") + 1] for line in commands if "-include" in line]
+
+
+def builders_in(commands):
+    return [line for line in commands if toolchain.__name__ in line]
+
+
+def test_a_cache_that_cannot_be_written_lends_its_headers(inference, commands, monkeypatch, caplog):
+    checked(mlp(), torch.ones(4))
+    used = headers_in(commands)
+    commands.clear()
+    # Permissions would not stop root.
+    shutil.rmtree(Cache().scratches)
+    Cache().scratches.touch()
+    monkeypatch.setattr(toolchain, "_has_room", lambda folder: False)
+    checked(mlp(), torch.ones(2, 4))
+    assert "building for this process alone" in caplog.text
+    assert (headers_in(commands), builders_in(commands)) == (used, [])
+
+
+def test_headers_for_which_the_cache_has_no_room_are_kept_privately(inference, commands, monkeypatch, private_folder):
+    Cache().toolchains.unlink()
+    monkeypatch.setattr(toolchain, "_ROOM_FOR_HEADERS", 1 << 60)
+    for rows in (1, 2):
+        checked(mlp(), torch.ones(rows, 4))
+    assert len(builders_in(commands)) == 1
+    assert [header.startswith(str(private_folder)) for header in headers_in(commands)] == [True] * 4
+    assert not Cache().toolchains.exists()
+    shutil.rmtree(private_folder)
+
+
+def test_a_private_folder_that_others_could_write_is_not_used(private_folder, tmp_path):
+    assert toolchain._private_cache().root == private_folder
+    private_folder.chmod(0o770)
+    assert toolchain._private_cache() is None
+    private_folder.chmod(0o700)
+    private_folder.symlink_to(private_folder.rename(tmp_path / "elsewhere"))
+    assert toolchain._private_cache() is None
+
+
+def test_headers_that_are_removed_during_a_build_are_done_without(inference, monkeypatch):
+    start = toolchain.start
+
+    def remove_and_start(line):
+        if "-include" in line:
+            Cache().toolchains.unlink(missing_ok=True)
+        return start(line)
+
+    monkeypatch.setattr(toolchain, "start", remove_and_start)
+    checked(mlp(), torch.ones(4))
+    assert [event.details["route"] for event in inference.events("compile")] == ["lean"]
