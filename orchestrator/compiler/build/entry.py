@@ -12,6 +12,7 @@ from torch import Tensor
 from ...details import Details
 from ...errors import CompileError, Error
 from ...notation import evaluate
+from .. import cures
 from .. import graph as graphs
 from ..graph import Graph, Input
 from ..symbols import Symbols
@@ -19,8 +20,16 @@ from . import inductor, partition
 from .inductor import Site
 
 
-def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> Details:
-    """Write the libraries into `folder`, and return what `acquire.executable` needs to know of them."""
+def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path, level: int = 0) -> Details:
+    """Write the libraries into `folder`, and return what `acquire.executable` needs to know of them.
+
+    `level` is an index into `cures.CAUTIONS`.
+    """
+    with cures.applied(site, level) as cured:
+        return _build(graph, hints, cured, folder)
+
+
+def _build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> Details:
     symbols = Symbols(hints, site.device)
     # The dynamic loader knows a library by its path, so a rebuilt entry must not reuse one.
     stem = os.urandom(4).hex()

@@ -1,0 +1,41 @@
+"""The private functions of Inductor that `compiler.cures` replaces, each as the first two arguments of `patched`."""
+
+from typing import Any
+
+from torch._inductor import graph, ir, lowering
+from torch._inductor.codegen import cpp
+from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
+from torch.fx.experimental import proxy_tensor
+
+Hook = tuple[Any, str]
+
+DECOMPOSE: Hook = proxy_tensor, "maybe_handle_decomp"
+"""(mode, operator, args, kwargs) gives the result of the operator's decomposition, or NotImplemented to keep it."""
+NEEDS_ATEN: Hook = graph, "fallback_node_due_to_unsupported_type"
+"""(node) says whether the library calls ATen for this node, whatever lowering it has."""
+WRITE_ATEN_CALL: Hook = ir.FallbackKernel, "codegen"
+"""(call, wrapper) writes the C++ of one such call."""
+LOAD_PATTERNS: Hook = joint_graph, "lazy_init"
+DROP_COPIES: Hook = post_grad, "remove_noop_ops"
+WRITE_IN_PLACE: Hook = reinplace, "reinplace_inplaceable_ops_core"
+"""(graph) turns operators that return a changed copy into ones that change their first argument."""
+CHOOSE_VECTOR_AXES: Hook = cpp.TilingSelect, "_select_tiling_indices"
+"""(self, bodies, sizes, width) gives the one or two axes of a loop nest that are tiled."""
+WARN_OF_COMPLEX: Hook = lowering, "_warn_complex_not_supported"
+WARN_OF_CALL_BY_NAME: Hook = ir.log, "warning"
+
+
+def always_calls_aten(operator: Any) -> bool:
+    """Whether Inductor itself calls ATen for this operator. It then also knows which layouts the kernel needs."""
+    return bool(getattr(lowering.lowerings.get(operator), "_is_fallback_handler", False))
+
+
+def call_by_name(call: ir.FallbackKernel) -> None:
+    """Have the runner look this operator up in the dispatcher, even though it has a function in the C interface."""
+    call.use_runtime_dispatch = True
+
+
+def in_place_form(operator: Any) -> Any:
+    """The operator that makes the same change to its first argument, or None."""
+    found = reinplace.inplaceable_ops.get(operator)
+    return found and found.inplace_op

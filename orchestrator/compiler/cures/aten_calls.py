@@ -1,0 +1,103 @@
+"""Making a library call ATen's own kernel for an operator, in place of code that Inductor generates."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ...compat import inductor_hooks
+from . import trusted
+
+aten = torch.ops.aten
+Trust = Callable[[Any, Sequence[Any], dict[str, Any]], bool]
+"""Says whether code may be generated for an operator with these arguments."""
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NUMBERS = (bool, int, float, complex, *_SYMBOLIC)
+
+
+def decompose_if(trusts: Trust) -> Callable[..., Any]:
+    """A decomposition is another implementation too, so an operator that is not trusted is kept whole."""
+
+    def decompose(original: Any, mode: Any, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not _is_aten(operator) or trusts(operator, args, kwargs):
+            return original(mode, operator, args, kwargs)
+        if callable_form := _with_tensor_for_number(operator, args, kwargs):
+            with mode:
+                return callable_form()
+        return original(mode, operator, args, kwargs) if _has_free_number(operator, args, kwargs) else NotImplemented
+
+    return decompose
+
+
+def call_aten_unless(trusts: Trust) -> Callable[..., bool]:
+    def needs_aten(original: Any, node: fx.Node, *rest: Any, **keywords: Any) -> bool:
+        if original(node, *rest, **keywords):
+            return True
+        operator = node.target
+        if not _is_aten(operator) or inductor_hooks.always_calls_aten(operator):
+            return False
+        fakes: Any = fx.node.map_arg((node.args, node.kwargs), lambda given: given.meta.get("val"))
+        args, kwargs = fakes
+        if trusts(operator, args, kwargs) or _has_free_number(operator, args, kwargs):
+            return False
+        if trusted.name_of(operator) in trusted.PRODUCTS:
+            return not args[0].dtype.is_floating_point
+        return trusted.name_of(operator) not in trusted.DRAWS
+
+    return needs_aten
+
+
+def spell_out_numbers(graph: fx.Graph) -> None:
+    """The runner is passed every integer argument, but expects only those that the call names, so name them all."""
+    for node in graph.nodes:
+        if _is_aten(node.target):
+            for argument in node.target._schema.arguments[len(node.args) :]:
+                is_integer = type(argument.default_value) is int and "int" in str(argument.real_type).lower()
+                is_number = argument.default_value is not None and "number" in str(argument.real_type)
+                if argument.name not in node.kwargs and (is_integer or is_number):
+                    node.update_kwarg(argument.name, argument.default_value)
+
+
+def keep_integers_exact(original: Any, call: Any, wrapper: Any) -> Any:
+    """The C interface passes every Scalar as a double, which would turn an integer result into a floating one."""
+    if _is_aten(call.op_overload) and any("number" in str(item.type) for item in call.op_overload._schema.arguments):
+        inductor_hooks.call_by_name(call)
+    return original(call, wrapper)
+
+
+def _is_aten(operator: Any) -> bool:
+    return getattr(operator, "namespace", None) == "aten"
+
+
+def _has_free_number(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a Scalar or a float depends on a free size. A library cannot pass such a value to ATen."""
+    arguments = operator._schema.arguments
+    values = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    return any(isinstance(values.get(item.name), _SYMBOLIC) and "int" not in str(item.type) for item in arguments)
+
+
+def _with_tensor_for_number(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    """The same call with a tensor for its number, as in `x // 0.1`, if it needs one. Only Python can wrap a number."""
+    if len(args) < 2 or isinstance(args[0], Tensor) == isinstance(args[1], Tensor):
+        return None
+    position = int(isinstance(args[0], Tensor))
+    tensor, number = args[1 - position], args[position]
+    if not isinstance(number, _NUMBERS):
+        return None
+    if position and isinstance(number, _SYMBOLIC) and operator._overloadname == "Scalar":
+        operator = getattr(operator.overloadpacket, "Tensor", operator)
+    if str(operator._schema.arguments[position].type) != "Tensor":
+        return None
+    example = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(number), number)
+    dtype = torch.result_type(tensor, example)
+    if tensor.dim() and dtype == tensor.dtype and dtype.is_floating_point:
+        dtype = torch.float64  # With no axes it promotes nothing, and 16-bit kernels read it in full, as in eager.
+
+    def call() -> Any:
+        operands = [*args]
+        operands[position] = aten.scalar_tensor.default(number, dtype=dtype, device=tensor.device)
+        return operator(*operands, **kwargs)
+
+    return call
