@@ -16,13 +16,23 @@ class Details(NamedTuple):
     mode: str = ""
     """ "inference", "training" or "step"."""
     route: str = ""
-    """How it was built: "lean", "stock" or "poptorch"."""
+    """How it was built: "lean", "stock" or "poptorch"; or "plain" if it holds only a verdict."""
+    check: str = ""
+    """What its libraries were compared with, and on which inputs."""
+    caution: str = ""
+    """What its build gave up in order to agree with eager, and why; or "none"."""
+    verdict: str = ""
+    """Why the forward runs plainly, in an entry that holds no library and only records that."""
     inputs: Sequence[tuple[str, str, list[int | str]]] = ()
     """The name, dtype and shape of each tensor among the call's arguments."""
     weights: Sequence[tuple[str, str, list[int], str]] = ()
     """The name, dtype, shape and kind of each of the model's weights."""
 
     # For calling it.
+    awaits_check: bool = False
+    """True if its builder had no real call to check it on, so that the first real call must."""
+    is_wrong: bool = False
+    """True if it has failed that check. Nobody calls it, and another build takes its place."""
     libraries: Mapping[str, str] = {}
     """The file of the "forward" and of any "backward". A model that computes nothing has neither."""
     conditions: Sequence[str] = ()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .. import settings
 from ..arguments.call import sizes_in
 from ..cache.store import Entry
+from ..capture.dry_run import DryRun
 from ..details import Details
 from ..errors import CacheMiss, CompileError, CompilerMissing, Damaged, Unopenable
 from ..notation import first_broken
@@ -23,7 +24,8 @@ def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executa
     """There is no outcome if the executable is among those `loaded` already, or is only promised."""
     timer = Timer(request.config.cache, type(request.model).__name__)
     lookup = Lookup(request, loaded, timer)
-    if (match := lookup.find_loaded()) and isinstance(match.source, Executable):
+    match = lookup.find_loaded()
+    if match and isinstance(match.source, Executable) and _passes_check(match.source, match, lookup, timer):
         return match.source, match, None
     with timer.outcome() as facts:
         executable, match = _find_or_compile(lookup, timer, facts)
@@ -51,11 +53,35 @@ def _find_or_compile(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> tup
             match = lookup.find() if lookup.has_news() else None
         if match := match or _after_a_miss(lookup, timer, facts):
             try:
-                return _open(match.source, request, timer), match
+                executable = _open(match.source, request, timer)
+                if _passes_check(executable, match, lookup, timer):
+                    return executable, match
             except Damaged:
                 continue  # The entry was pruned a moment ago, so the next round misses.
             except Unopenable as error:
                 lookup.pass_over(match.source.key, str(error))
+
+
+def _passes_check(executable: Executable, match: Match, lookup: Lookup, timer: Timer) -> bool:
+    """Make the check that the entry's builder had no real call for. The lookup looks past an entry that fails it."""
+    request = lookup.request
+    if executable.details.awaits_check and executable.is_runnable and _has_values(request, match.run):
+        from .check.first_call import check_and_record
+
+        with timer.phase("load") as facts:
+            check_and_record(executable, lookup, match)
+            facts["check"] = executable.details.check
+    if executable.details.is_wrong:
+        reason = f"its library {executable.details.check}"
+        try:
+            lookup.pass_over(executable.key, reason)
+        except Unopenable:  # The build that was to take its place is wrong too.
+            raise CompileError(f"entry {executable.key[:6]}: {reason}") from None
+    return not executable.details.is_wrong
+
+
+def _has_values(request: Request, run: DryRun) -> bool:
+    return not any(tensor.is_meta for tensor in (*request.call.inputs, *run.interceptor.captured))
 
 
 def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match | None:
@@ -67,7 +93,7 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match 
     facts.update(cause=cause, reason=reason)
     if request.config.on_miss == "error":
         # A trace costs seconds. It can find an executable only if a model like this one has been compiled.
-        if cause not in ("empty", "shapes") and (match := _by_graph_key(lookup, timer, lambda draft: None)):
+        if cause not in ("empty", "shapes") and (match := _by_graph_key(lookup, timer, lambda draft, run: None)):
             return match
         facts["status"] = "missed"
         raise CacheMiss(reason)
@@ -75,15 +101,17 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match 
     from ..cache import once
     from . import background
     from .build import build
+    from .check.samples import RealCall
 
     cache = request.config.cache
     if request.config.on_miss == "eager":
         facts["status"] = "missed"
-        return _by_graph_key(lookup, timer, lambda made: background.promise(made, cache, reason))
+        return _by_graph_key(lookup, timer, lambda made, run: background.promise(made, cache, reason))
 
-    def build_and_open(made: "Draft") -> Executable:
+    def build_and_open(made: "Draft", run: DryRun) -> Executable:
         opened: list[Executable] = []
-        entry = build(made, cache, timer, lambda entry: opened.append(_open(entry, request, timer)))
+        call = RealCall(request, run) if _has_values(request, run) else None
+        entry = build(made, cache, timer, call, lambda entry: opened.append(_open(entry, request, timer)))
         opened[-1].entry = entry  # Where it was published. It may be another process's build of the same graph.
         return opened[-1]
 
@@ -94,7 +122,7 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match 
     return once.in_turn(cache, lookup.remote, request.lock, timer, lookup.has_news, trace_and_build)
 
 
-def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft"], Executable | None]) -> Match | None:
+def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft", DryRun], Executable | None]) -> Match | None:
     """Trace, and take the executable of that graph, or else what `make` gives."""
     from .build import point
     from .draft import drafts
@@ -106,7 +134,7 @@ def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft"], Execut
         # A background build publishes a pointer only for the recording that started it, so this one needs its own.
         if not source or (isinstance(source, Executable) and source.is_promise):
             try:
-                source = make(draft)
+                source = make(draft, run)
             except CompileError as error:
                 if not draft.recording.hints or isinstance(error, CompilerMissing):
                     raise

@@ -1,5 +1,7 @@
-"""Building a draft, and publishing it. Imported only on a miss."""
+"""Building a draft until its library agrees with eager, and publishing it. Imported only on a miss."""
 
+import functools
+import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,24 +11,43 @@ import torch
 
 from .. import compiler
 from ..cache import once
-from ..cache.store import Cache, Entry
+from ..cache.store import Cache, Entry, remove
+from ..compat.releases import UnsupportedTorch
 from ..details import Details
-from ..errors import CompileError
+from ..errors import CompileError, CompilerMissing
 from ..timing.log import Timer, logger
+from .check import GRAPH_FILE, Finding, check
+from .check.samples import RealCall
 from .draft import Draft
+from .executable import Executable
+from .request import host_of
 
 
-def build(draft: Draft, cache: Cache, timer: Timer, use: Callable[[Entry], Any] = lambda entry: None) -> Entry:
-    """Build and publish. `use` is given the entry first, so that no prune or full disk can take it from the caller."""
+def build(
+    draft: Draft,
+    cache: Cache,
+    timer: Timer,
+    call: RealCall | None = None,
+    use: Callable[[Entry], Any] = lambda entry: None,
+) -> Entry:
+    """Build, check on `call` if there is one, and publish.
+
+    `use` is given the entry first, so that no prune or full disk can take it from the caller.
+    """
+
+    def build_in(place: Cache) -> Entry:
+        write = functools.partial(_write, draft, call, place, None if place is cache else cache)
+        return once.publish(place, draft.key, draft.target, timer, lambda folder: write(folder)._asdict(), use)
+
     try:
-        return _build_in(cache, draft, timer, use)
+        return build_in(cache)
     except (OSError, CompileError) as error:
-        if isinstance(error, CompileError) and "No space left" not in str(error):
+        if isinstance(error, CompileError) and not _is_full_disk(error):
             raise
         logger.warning("cannot write to the cache %s (%s); building for this process alone", cache.root, error)
     with tempfile.TemporaryDirectory(prefix="orchestrate-") as folder:
         try:
-            return _build_in(Cache(folder), draft, timer, use, headers_from=cache)
+            return build_in(Cache(folder))
         except OSError as error:
             raise CompileError(f"cannot build in {cache.root} or in {folder}: {error}") from error
 
@@ -36,15 +57,47 @@ def point(draft: Draft, cache: Cache, entry: Entry, remote: Any) -> None:
     once.point(cache, remote, draft.bucket, entry, draft.covering(Details.read(entry.details)))
 
 
-def _build_in(
-    cache: Cache, draft: Draft, timer: Timer, use: Callable[[Entry], Any], headers_from: Cache | None = None
-) -> Entry:
-    def write(folder: Path) -> dict[str, Any]:
-        with compiler.exclusive():
-            from ..compiler.build.entry import build
-            from ..compiler.build.inductor import Site
+def _write(draft: Draft, call: RealCall | None, cache: Cache, headers_from: Cache | None, folder: Path) -> Details:
+    """Build into `folder` with more and more caution, until the libraries pass their check."""
+    with compiler.exclusive():
+        from ..compiler.build import entry
+        from ..compiler.build.inductor import Site
+        from ..compiler.cures.table import CAUTIONS
 
-            site = Site(cache, draft.target, torch.device(draft.device), draft.options, headers_from=headers_from)
-            return build(draft.graph, draft.recording.hints, site, folder)._replace(**draft.contents)._asdict()
+    site = Site(cache, draft.target, torch.device(draft.device), draft.options, headers_from=headers_from)
+    first_problem = ""
+    for level, caution in enumerate(CAUTIONS):
+        try:
+            with compiler.exclusive():
+                details = entry.build(draft.graph, draft.recording.hints, site, folder, level)
+        except CompileError as error:
+            if isinstance(error, (CompilerMissing, UnsupportedTorch)) or _is_full_disk(error):
+                raise
+            logger.info("the build of entry %s failed: %s", draft.key[:6], error)
+            finding = Finding("", problem=_in_one_line(str(error)))
+        else:
+            details = details._replace(**draft.contents)
+            built = Entry(draft.key, folder, draft.target, 0.0, {}, details._asdict())
+            finding = check(Executable(built, site.device, host_of(site.device)), draft.graph, site.device, call)
+            if not finding.problem:
+                if not finding.is_final:
+                    (folder / GRAPH_FILE).write_text(json.dumps(draft.graph))
+                needed = f"{caution.name}, since {first_problem}" if level else caution.name
+                return details._replace(check=finding.text, caution=needed, awaits_check=not finding.is_final)
+        logger.info("entry %s is not published with caution %r: %s", draft.key[:6], caution.name, finding.problem)
+        first_problem = first_problem or finding.problem
+        if finding.is_in_graph:
+            break
+        for path in folder.iterdir():
+            remove(path)
+    raise CompileError(first_problem)
 
-    return once.publish(cache, draft.key, draft.target, timer, write, use)
+
+def _is_full_disk(error: CompileError) -> bool:
+    return "No space left" in str(error)
+
+
+def _in_one_line(message: str) -> str:
+    """The first line, and the first error if the rest is a compiler's output."""
+    first, *rest = message.splitlines()
+    return " ".join([first, *[line for line in rest if "error" in line][:1]])[:500]

@@ -56,7 +56,7 @@ def publish(
         start = time.perf_counter()
         with timer.phase("compile") as facts:
             details = build(folder)
-            facts["route"] = details.get("route")
+            facts.update({name: details[name] for name in ("route", "check", "caution") if name in details})
         entry = seal_entry(folder, key, target, timer.totals["trace"] + time.perf_counter() - start, details)
         use(entry)
         with timer.phase("publish"):

@@ -1,11 +1,17 @@
-"""The private functions of Inductor that `compiler.cures` replaces, each as the first two arguments of `patched`."""
+"""The private functions of Inductor that `compiler.cures` replaces, each as its owner and its name."""
 
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch._inductor import graph, ir, lowering
-from torch._inductor.codegen import cpp
-from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
-from torch.fx.experimental import proxy_tensor
+from .patches import patched
+from .releases import essential
+
+with essential():
+    from torch._inductor import graph, ir, lowering
+    from torch._inductor.codegen import cpp
+    from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
+    from torch.fx.experimental import proxy_tensor
 
 Hook = tuple[Any, str]
 
@@ -23,6 +29,15 @@ CHOOSE_VECTOR_AXES: Hook = cpp.TilingSelect, "_select_tiling_indices"
 """(self, bodies, sizes, width) gives the one or two axes of a loop nest that are tiled."""
 WARN_OF_COMPLEX: Hook = lowering, "_warn_complex_not_supported"
 WARN_OF_CALL_BY_NAME: Hook = ir.log, "warning"
+
+
+@contextlib.contextmanager
+def replaced(replacements: Mapping[Hook, Callable[..., Any]]) -> Iterator[None]:
+    """On this thread, each function calls its replacement, with the original as an extra first argument."""
+    with contextlib.ExitStack() as stack:
+        for hook, replacement in replacements.items():
+            stack.enter_context(patched(*hook, replacement))
+        yield
 
 
 def always_calls_aten(operator: Any) -> bool:

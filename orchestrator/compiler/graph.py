@@ -5,20 +5,22 @@ In an operation's arguments, `{"tensor": name}` is a tensor and `{"size": expres
 """
 
 import base64
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..compat import private
 from ..notation import evaluate
 
 
 class Input(NamedTuple):
     name: str
     shape: list[int | str]
-    strides: list[int] | None
+    strides: list[int | str] | None
     """None if it is contiguous."""
     dtype: str
     device: str
@@ -81,11 +83,25 @@ def symbols_in(inputs: Sequence[Input], tensors: Sequence[Tensor]) -> list[Any]:
     return [found[f"s{index}"] for index in range(len(found))]
 
 
-def interpret(
-    graph: Graph, tensors: Sequence[Tensor], device: torch.device, around: Callable[[Operation], Any]
-) -> dict[str, Tensor]:
-    """Run the operations, each inside the context `around(operation)`. Returns every tensor by name."""
-    inputs = [*graph.inputs, *(Input(*item) for item in graph.extras.get("tangents", ()))]
+Caller = Callable[[Operation, Any, list[Any], dict[str, Any]], Any]
+"""Makes the call of one operation. It is given the operation, the operator, and the arguments with their values."""
+
+
+def all_inputs(graph: Graph) -> list[Input]:
+    """The inputs, then the tangents: the gradient of each differentiable output."""
+    return [*graph.inputs, *(Input(*item) for item in graph.extras.get("tangents", ()))]
+
+
+def operator_of(operation: Operation) -> Any:
+    return functools.reduce(getattr, operation.operator.split("."), torch.ops)
+
+
+def interpret(graph: Graph, tensors: Sequence[Tensor], device: torch.device, call: Caller) -> list[Tensor]:
+    """Run the operations on values for `all_inputs`, and return the outputs followed by any gradients."""
+    inputs = all_inputs(graph)
+    wanted = [*graph.outputs, *(name for _, name in graph.extras.get("gradients", ()))]
+    last_use = {name: operation for operation in graph.operations for name in tensor_names(operation)}
+    last_use = {name: operation for name, operation in last_use.items() if name not in wanted}
     values = {description.name: tensor for description, tensor in zip(inputs, tensors, strict=True)}
     symbols = symbols_in(graph.inputs, tensors)
     decoders: dict[str, Callable[[Any], Any]] = {
@@ -103,11 +119,39 @@ def interpret(
         return [*map(decode, value)] if isinstance(value, list) else value
 
     for operation in graph.operations:
-        operator: Any = functools.reduce(getattr, operation.operator.split("."), torch.ops)
-        with around(operation):
-            result = operator(*decode(operation.args), **{key: decode(item) for key, item in operation.kwargs.items()})
+        kwargs = {key: decode(item) for key, item in operation.kwargs.items()}
+        result = call(operation, operator_of(operation), decode(operation.args), kwargs)
         values.update((name, item) for name, item in zip(operation.results, flatten(result), strict=True) if name)
-    return values
+        for name in tensor_names(operation):  # Real tensors would otherwise all stay in memory until the end.
+            if last_use.get(name) is operation:
+                values.pop(name, None)
+    return [values[name] for name in wanted]
+
+
+def tensor_names(operation: Operation) -> Iterator[str]:
+    """The tensors among an operation's arguments."""
+    for value in flatten([operation.args, [*operation.kwargs.values()]]):
+        if isinstance(value, dict) and "tensor" in value:
+            yield value["tensor"]
+
+
+def modes_of(graph: Graph) -> contextlib.ExitStack:
+    """The modes to run a graph in. Autocast and gradients are off, since their effects are in the operations already.
+
+    The default dtype and determinism hold for the whole process, so they are set only if they differ, as in a worker.
+    """
+    stack = contextlib.ExitStack()
+    for context in (torch.inference_mode(False), torch.no_grad(), private.without_autocast()):
+        stack.enter_context(context)
+    switches: Any = (
+        (torch.get_default_dtype, torch.set_default_dtype, getattr(torch, graph.default_dtype)),
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, graph.deterministic),
+    )
+    for get, put, wanted in switches:
+        if get() != wanted:
+            stack.callback(put, get())
+            put(wanted)
+    return stack
 
 
 def flatten(result: Any) -> list[Any]:

@@ -108,12 +108,13 @@ def _entry(folder: Path, depth: int) -> _Stored:
     entry = describe_entry(folder)
     details = Details.read(entry.details)
     facts = {"key": entry.key, "path": str(folder), "target": entry.target, "compile_time": entry.compile_time}
-    facts |= {"private": entry.private} | {
-        name: getattr(details, name) for name in ("mode", "route", "inputs", "conditions")
-    }
+    shown = ("mode", "route", "check", "caution", "verdict", "inputs", "conditions")
+    facts |= {"private": entry.private} | {name: getattr(details, name) for name in shown}
+    notes = {"check": details.check, "caution": details.caution, "runs plainly": details.verdict}
     lines = [
         f"entry {entry.key}{' (private: it holds weights)' if entry.private else ''}",
         f"{details.mode} on {entry.target}, compiled in {seconds(entry.compile_time)} ({details.route})",
+        *(f"{label}: {text}" for label, text in notes.items() if text),
         f"inputs: {_inputs_text(details.inputs)}",
         *(f"needs {condition}" for condition in details.conditions),
     ]

@@ -1,6 +1,5 @@
 """A graph to the files and details of an entry."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,9 +11,9 @@ from torch import Tensor
 from ...details import Details
 from ...errors import CompileError, Error
 from ...notation import evaluate
-from .. import cures
 from .. import graph as graphs
-from ..graph import Graph, Input
+from ..cures import table
+from ..graph import Graph, Input, Operation
 from ..symbols import Symbols
 from . import inductor, partition
 from .inductor import Site
@@ -23,9 +22,9 @@ from .inductor import Site
 def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path, level: int = 0) -> Details:
     """Write the libraries into `folder`, and return what `acquire.executable` needs to know of them.
 
-    `level` is an index into `cures.CAUTIONS`.
+    `level` is an index into `cures.table.CAUTIONS`.
     """
-    with cures.applied(site, level) as cured:
+    with table.applied(site, level) as cured:
         return _build(graph, hints, cured, folder)
 
 
@@ -41,7 +40,7 @@ def _build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> Deta
         routes.add(inductor.build_library(function, inputs, storages, site, folder / libraries[role]))
 
     try:
-        with _modes_of(graph), symbols.oblivious():
+        with graphs.modes_of(graph), symbols.oblivious():
             for condition in graph.conditions:
                 bool(evaluate(condition, symbols.values))  # Evaluating it makes torch assume it in this build too.
             inputs = [symbols.tensor(description) for description in graph.inputs]
@@ -79,29 +78,17 @@ def _build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> Deta
 
 def _as_function(graph: Graph, site: Site) -> inductor.Function:
     """From the inputs and any tangents to the outputs and any gradients."""
-    results = [*graph.outputs, *(name for _, name in graph.extras.get("gradients", ()))]
 
     def run(*tensors: Tensor) -> list[Tensor]:
         before = {index: tensors[index].clone() for index in graph.mutated if graph.faults}
-        values = graphs.interpret(graph, tensors, site.device, partition.marked)
+        results = graphs.interpret(graph, tensors, site.device, _call_marked)
         for index, old in before.items():  # A call that fails a check changes nothing.
-            tensors[index].copy_(torch.where(values[graph.outputs[-1]] == 0, tensors[index], old))
-        return [values[name] for name in results]
+            tensors[index].copy_(torch.where(results[len(graph.outputs) - 1] == 0, tensors[index], old))
+        return results
 
     return run
 
 
-def _modes_of(graph: Graph) -> contextlib.ExitStack:
-    """Autocast and gradients are in the operations already. The other two are process-wide, and differ in a worker."""
-    stack = contextlib.ExitStack()
-    for context in (torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast()):
-        stack.enter_context(context)
-    switches: Any = (
-        (torch.get_default_dtype, torch.set_default_dtype, getattr(torch, graph.default_dtype)),
-        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, graph.deterministic),
-    )
-    for get, put, wanted in switches:
-        if get() != wanted:
-            stack.callback(put, get())
-            put(wanted)
-    return stack
+def _call_marked(operation: Operation, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    with partition.marked(operation):
+        return operator(*args, **kwargs)

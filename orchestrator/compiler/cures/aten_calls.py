@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...compat import inductor_hooks
+from ...compat import inductor_hooks, tracing
 from . import trusted
 
 aten = torch.ops.aten
@@ -53,7 +53,7 @@ def spell_out_numbers(graph: fx.Graph) -> None:
     """The runner is passed every integer argument, but expects only those that the call names, so name them all."""
     for node in graph.nodes:
         if _is_aten(node.target):
-            for argument in node.target._schema.arguments[len(node.args) :]:
+            for argument in tracing.schema_of(node.target).arguments[len(node.args) :]:
                 is_integer = type(argument.default_value) is int and "int" in str(argument.real_type).lower()
                 is_number = argument.default_value is not None and "number" in str(argument.real_type)
                 if argument.name not in node.kwargs and (is_integer or is_number):
@@ -62,7 +62,9 @@ def spell_out_numbers(graph: fx.Graph) -> None:
 
 def keep_integers_exact(original: Any, call: Any, wrapper: Any) -> Any:
     """The C interface passes every Scalar as a double, which would turn an integer result into a floating one."""
-    if _is_aten(call.op_overload) and any("number" in str(item.type) for item in call.op_overload._schema.arguments):
+    if _is_aten(call.op_overload) and any(
+        "number" in str(item.type) for item in tracing.schema_of(call.op_overload).arguments
+    ):
         inductor_hooks.call_by_name(call)
     return original(call, wrapper)
 
@@ -73,7 +75,7 @@ def _is_aten(operator: Any) -> bool:
 
 def _has_free_number(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether a Scalar or a float depends on a free size. A library cannot pass such a value to ATen."""
-    arguments = operator._schema.arguments
+    arguments = tracing.schema_of(operator).arguments
     values = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
     return any(isinstance(values.get(item.name), _SYMBOLIC) and "int" not in str(item.type) for item in arguments)
 
@@ -86,9 +88,9 @@ def _with_tensor_for_number(operator: Any, args: Sequence[Any], kwargs: dict[str
     tensor, number = args[1 - position], args[position]
     if not isinstance(number, _NUMBERS):
         return None
-    if position and isinstance(number, _SYMBOLIC) and operator._overloadname == "Scalar":
+    if position and isinstance(number, _SYMBOLIC) and tracing.schema_of(operator).overload_name == "Scalar":
         operator = getattr(operator.overloadpacket, "Tensor", operator)
-    if str(operator._schema.arguments[position].type) != "Tensor":
+    if str(tracing.schema_of(operator).arguments[position].type) != "Tensor":
         return None
     example = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(number), number)
     dtype = torch.result_type(tensor, example)

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from ...compat import tracing
 
 
 def _names(text: str) -> frozenset[str]:
@@ -81,7 +82,7 @@ def is_structure(operator: Any) -> bool:
 def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether generated code is right for this call of an ATen operator, on fake tensors."""
     name = name_of(operator)
-    dtypes = {value.dtype for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)}
+    dtypes = {value.dtype for value in tracing.tree_leaves((args, kwargs)) if isinstance(value, Tensor)}
     if is_structure(operator):
         return True
     if any(dtype.is_complex for dtype in dtypes):
@@ -90,7 +91,7 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
         return _is_safe_cast(args[0].dtype, kwargs.get("dtype") or args[0].dtype)
     if name == "index_put" and _argument(operator, args, kwargs, "accumulate"):
         return False
-    if name == "scatter" and "reduce" in operator._overloadname:
+    if name == "scatter" and "reduce" in tracing.schema_of(operator).overload_name:
         return False
     if name in MOVES:
         return True
@@ -115,5 +116,5 @@ def _is_safe_cast(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def _argument(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
-    position = [argument.name for argument in operator._schema.arguments].index(name)
+    position = [argument.name for argument in tracing.schema_of(operator).arguments].index(name)
     return args[position] if position < len(args) else kwargs.get(name)

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
+from ...compat import tracing
 from ..graph import flatten
 
 if TYPE_CHECKING:
@@ -31,24 +30,26 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
         return tracer.spell_out(true)
     if family in (aten.squeeze, aten.squeeze_):
         _note_squeezed_sizes(*args)
-    if family is aten.slice and torch.__version__ < "2.13":
+    if family is aten.slice and tracing.SLICES_NEED_KNOWN_BOUNDS:
         _note_slice_bounds(*args, **kwargs)
     if operator.namespace == "aten":
         faults.make_safe(operator, args, kwargs)
     result = tracer.emit(operator, *args, **kwargs)
     if operator is aten.cat.default and sum(not statically_known_true(part.numel() == 0) for part in args[0]) == 1:
         # Inductor drops such a cat, and with it the layout that later views rely on.
-        return tracer.emit(aten.clone.default, result, memory_format=suggest_memory_format(result))
+        return tracer.emit(aten.clone.default, result, memory_format=tracing.suggest_memory_format(result))
     return result
 
 
 def written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    schema = operator._schema
+    schema = tracing.schema_of(operator)
     values = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     names = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
     if "batch_norm" in schema.name and "backward" not in schema.name and values.get("training"):
         names += ["running_mean", "running_var"]  # Its schema does not say so.
-    return [tensor for tensor in tree_leaves([values.get(name) for name in names]) if isinstance(tensor, Tensor)]
+    return [
+        tensor for tensor in tracing.tree_leaves([values.get(name) for name in names]) if isinstance(tensor, Tensor)
+    ]
 
 
 def _note_squeezed_sizes(tensor: Tensor, axes: int | list[int] | None = None) -> None:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ...compat.tracing import storage_of
+
 if TYPE_CHECKING:
     from .tracer import Tracer
 
@@ -34,7 +36,7 @@ class Picks:
 
     def refuse_writes(self, written: Sequence[Tensor]) -> None:
         """Eager would see such a write through a view that is only a copy here."""
-        from .tracer import Untraceable, storage_of
+        from .tracer import Untraceable
 
         if not {*map(storage_of, written)}.isdisjoint(map(storage_of, self._frozen)):
             raise Untraceable("it writes to a tensor that it has indexed by a tensor with no axes, or to that row")

@@ -1,0 +1,122 @@
+"""The check: running a new library beside the plain model, before anybody uses it. docs/checks.md describes it.
+
+The reference is the model itself wherever it can be called, since a fault can arise before the tracer sees an operator.
+For gradients, for an optimizer's update and for seeded inputs, it is the graph, run by ATen one operator at a time.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ...compat import private
+from ...compiler.graph import Graph, modes_of
+from ...errors import RunError
+from ..executable import Executable
+from . import child, compare, noise, runs, samples
+from .samples import RealCall, Sample
+
+GRAPH_FILE = "graph.json"
+"""An entry that awaits its check holds its graph, so that the check needs no trace."""
+
+_Run = Callable[[Sample], runs.Results]
+
+
+class Finding(NamedTuple):
+    text: str
+    """How the library was checked."""
+    is_final: bool = True
+    """False if the library has yet to be compared on a real call."""
+    problem: str = ""
+    """How the library differs, if it does."""
+    is_in_graph: bool = False
+    """True if the graph differs from the model as well, so that no other build of it can agree."""
+
+
+def check(executable: Executable, graph: Graph, device: torch.device, call: RealCall | None) -> Finding:
+    """Compare the executable with eager, on `call` and on seeded inputs. No tensor, model or generator is changed."""
+    if not executable.details.libraries:
+        return Finding("not needed, since it computes nothing")
+    if not executable.is_runnable:
+        return Finding(f"awaits a real call, since this machine cannot run {executable.target}", False)
+    if any("c10d" in operation.operator for operation in graph.operations):
+        return Finding("skipped, since one rank cannot run its collectives alone")
+    work = functools.partial(_check, executable, graph, device, call)
+    try:
+        if device.type == "cpu":  # CUDA does not survive a fork.
+            with contextlib.suppress(child.Unusable):
+                return child.run(work)
+        return work(None)
+    except child.Crashed as crash:
+        return Finding("", problem=f"the library {crash}")
+    except runs.OUT_OF_MEMORY:
+        return Finding("skipped, for lack of memory")
+
+
+def _check(
+    executable: Executable, graph: Graph, device: torch.device, call: RealCall | None, watch: child.Watch | None
+) -> Finding:
+    """`watch` is given in a forked child, where the model may be changed freely."""
+    real = samples.real(executable, graph, device, call) if call else None
+    by_model, model_refuses = None, False
+    if call and real and (watch or runs.leaves_model_alone(graph, call)):
+        try:
+            by_model = runs.by_model(graph, real, call)
+        except runs.Refused:
+            model_refuses = True
+
+    def by_library(sample: Sample) -> runs.Results:
+        with watch() if watch else contextlib.nullcontext():
+            return runs.by_library(executable, graph, sample)
+
+    agreed: list[str] = []
+    is_final = False
+    with modes_of(graph), private.without_function_modes():
+        for sample in filter(None, (real, samples.seeded(executable, graph, device, real))):
+            inputs = "the call's inputs" if sample is real else "seeded inputs"
+            known = by_model if sample is real else None
+            try:
+                finding = _compare(by_library, graph, sample, known)
+            except runs.Refused:
+                if sample is real and model_refuses and not _fails(by_library, sample):
+                    return Finding("", problem=f"on {inputs}, eager raises an error and the library does not")
+                continue
+            if finding:
+                return finding._replace(problem=f"on {inputs}, {finding.problem}")
+            agreed.append(f"with the {'graph' if known is None else 'model'} on {inputs}")
+            is_final |= sample is real
+    parts = [f"agrees {', and '.join(agreed)}"] if agreed else []
+    return Finding("; ".join(parts if is_final else [*parts, "awaits a real call"]), is_final)
+
+
+def _compare(by_library: _Run, graph: Graph, sample: Sample, by_model: runs.Results | None) -> Finding | None:
+    """None if the library agrees. It raises `Refused` if there is nothing to compare it with."""
+    by_aten = functools.cache(lambda: runs.by_aten(graph, sample))
+    expected = by_aten() if by_model is None else by_model
+    if {"gradients", "updated"} & graph.extras.keys():
+        with contextlib.suppress(runs.Refused):
+            expected = by_aten() | expected
+    try:
+        found = by_library(sample)
+    except RunError as error:
+        return Finding("", problem=f"the library fails: {str(error).splitlines()[0]}")
+    differing = [place for place in expected if not compare.is_close(found[place], expected[place])]
+    is_in_graph = False
+    with contextlib.suppress(runs.Refused):
+        differing = differing and noise.unexplained(differing, found, expected, by_aten(), graph, sample)
+        is_in_graph = any(compare.is_close(found[place], by_aten()[place]) for place in differing)
+    if not differing:
+        return None
+    place = differing[0]
+    problem = f"{runs.describe(place, sample)} {compare.describe(found[place], expected[place])}"
+    return Finding("", problem=problem, is_in_graph=is_in_graph)
+
+
+def _fails(by_library: _Run, sample: Sample) -> bool:
+    try:
+        by_library(sample)
+    except RunError:
+        return True
+    return False

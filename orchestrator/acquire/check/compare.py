@@ -1,0 +1,51 @@
+"""Comparing two tensors that should be equal up to rounding."""
+
+import torch
+from torch import Tensor
+
+from ...notation import name_of
+
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+_MASK_VALUE = 1e30
+"""A value this large stands for infinity, as in an attention mask, and says nothing of the size of the others."""
+
+
+def is_close(found: Tensor, expected: Tensor) -> bool:
+    return has_same_form(found, expected) and not outliers(found, expected).any()
+
+
+def has_same_form(found: Tensor, expected: Tensor) -> bool:
+    return (found.shape, found.dtype, found.device) == (expected.shape, expected.dtype, expected.device)
+
+
+def outliers(found: Tensor, expected: Tensor) -> Tensor:
+    """Which elements differ by more than a small share of their own size, or of a typical element's."""
+    if not is_inexact(expected):
+        return found != expected
+    tolerance = _TOLERANCES.get(expected.dtype.to_real(), 0.25)
+    found, expected = as_real(found), as_real(expected)
+    sizes = expected.abs()
+    typical = float(sizes.where(sizes < _MASK_VALUE, 0).mean()) if sizes.numel() else 0.0
+    return ~torch.isclose(found, expected, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """As real numbers of at least 32 bits."""
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def describe(found: Tensor, expected: Tensor) -> str:
+    if not has_same_form(found, expected):
+        return (
+            f"is {name_of(found.dtype)} {[*found.shape]} where eager's is {name_of(expected.dtype)} {[*expected.shape]}"
+        )
+    wrong = outliers(found, expected)
+    if is_inexact(expected):
+        found, expected = as_real(found), as_real(expected)
+    example = f"{found[wrong][0].item():.6g} for {expected[wrong][0].item():.6g}"
+    return f"differs from eager's in {int(wrong.sum())} of {wrong.numel()} values, such as {example}"

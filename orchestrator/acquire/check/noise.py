@@ -1,0 +1,111 @@
+"""Telling rounding from a fault, by measuring how far rounding alone moves each result of this graph on this sample.
+
+A run in higher precision shows how much eager itself rounds. It seldom shows what happens when rounding tips a ReLU or
+an argmax the other way, so further runs disturb the last bits of each result that a library may round otherwise. They
+also fill fresh memory with another value, which shows the results that eager leaves undefined.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compiler.cures import trusted
+from ...compiler.graph import Caller, Graph, Operation, all_inputs, flatten
+from . import compare, runs
+from .runs import Place, Results
+from .samples import Sample
+
+_MARGIN = 3
+"""A library may be this many times as far from eager as rounding has been seen to move eager."""
+# How many units in the last place each run disturbs a result by, for 16-bit floats and for wider ones.
+_DISTURBANCES = ((1, 16), (1, 64), (2, 256))
+_ROUNDED_OTHERWISE = (trusted.FLOATING | trusted.PRODUCTS | {"sum"}) - {"div", "max_pool2d_with_indices"}
+
+
+def unexplained(
+    places: list[Place], found: Results, expected: Results, plain: Results, graph: Graph, sample: Sample
+) -> list[Place]:
+    """Those of `places` where rounding does not explain the difference. `plain` are the graph's undisturbed results."""
+    for variant in _variants(graph, sample):
+        places = [
+            place for place in places if not _explains(variant[place], plain[place], found[place], expected[place])
+        ]
+        if not places:
+            break
+    return places
+
+
+def _explains(variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -> bool:
+    if not compare.has_same_form(found, expected) or not variant.shape == plain.shape == found.shape:
+        return False
+    wrong = compare.outliers(found, expected)
+    if not compare.is_inexact(expected):
+        return int(wrong.sum()) <= _MARGIN * int((variant != plain).sum())
+    variant, plain, found, expected = (compare.as_real(tensor).double() for tensor in (variant, plain, found, expected))
+    is_undefined = variant.isfinite() != plain.isfinite()
+    error = (found - expected).where(wrong & ~is_undefined, 0).norm()
+    return bool(error <= _MARGIN * (variant - plain).nan_to_num(0, 0, 0).norm())
+
+
+def _variants(graph: Graph, sample: Sample) -> Iterator[Results]:
+    if not runs.draws(graph):  # Another dtype would draw other numbers.
+        with contextlib.suppress(runs.Refused):
+            yield _in_higher_precision(graph, sample)
+    for seed, (narrow_units, wide_units) in enumerate(_DISTURBANCES):
+        with contextlib.suppress(runs.Refused):
+            yield runs.by_aten(graph, sample, _disturbing(narrow_units, wide_units, seed, sample.device))
+
+
+def _in_higher_precision(graph: Graph, sample: Sample) -> Results:
+    """In float64, or in float32 if the graph computes in 16 bits. A weight is widened only while it is in use."""
+    dtypes = {item.dtype for item in all_inputs(graph)}
+    dtypes |= {operation.kwargs["dtype"]["torch"] for operation in graph.operations if operation.kwargs.get("dtype")}
+    wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+    if dtypes & {"float16", "bfloat16"}:
+        wider = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+
+    def widen(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [*map(widen, value)]
+        if isinstance(value, Tensor):
+            return value.to(wider.get(value.dtype, value.dtype))
+        return wider.get(value, value) if isinstance(value, torch.dtype) else value
+
+    def call(operation: Operation, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if operator is torch.ops.aten.view.dtype:
+            raise runs.Refused("its bits would mean something else")
+        return widen(
+            runs.plain_call(operation, operator, widen(args), {name: widen(item) for name, item in kwargs.items()})
+        )
+
+    tensors = [widen(tensor) if index in sample.copied else tensor for index, tensor in enumerate(sample.tensors)]
+    return runs.by_aten(graph, sample._replace(tensors=tensors), call)
+
+
+def _disturbing(narrow_units: int, wide_units: int, seed: int, device: torch.device) -> Caller:
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def call(operation: Operation, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        result = runs.plain_call(operation, operator, args, kwargs)
+        if operator.overloadpacket in runs.UNINITIALISED:
+            return result.fill_(torch.nan if compare.is_inexact(result) else 1)
+        if trusted.name_of(operator) in _ROUNDED_OTHERWISE or "attention" in operation.operator:
+            for tensor in flatten(result):
+                if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.device == device:
+                    size = torch.finfo(tensor.dtype).eps * (narrow_units if tensor.element_size() <= 2 else wide_units)
+                    change = torch.empty_like(tensor, dtype=torch.float32).uniform_(-size, size, generator=generator)
+                    _disturb(tensor, change)
+        return result
+
+    return call
+
+
+def _disturb(tensor: Tensor, change: Tensor) -> None:
+    """A sum errs in proportion to its terms, so a value near 0 moves as much as a typical one. A 0 is exact."""
+    sizes = tensor.abs()
+    tensor += (change * sizes.nan_to_num(0, 0).clamp(min=sizes.nanmedian().nan_to_num(0, 0)) * (sizes != 0)).to(
+        tensor.dtype
+    )

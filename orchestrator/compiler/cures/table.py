@@ -1,0 +1,119 @@
+"""The cures: each known fault of Inductor's, with what we change to avoid it. Then the cautions, for unknown ones."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from ...compat import inductor_hooks as hooks
+from ..build.inductor import Site
+from . import aten_calls, trusted, writes
+
+
+class Cure(NamedTuple):
+    fault: str
+    settings: Mapping[str, Any] = {}
+    """Inductor options."""
+    patches: Mapping[hooks.Hook, Callable[..., Any]] = {}
+    passes: Sequence[Callable[[fx.Graph], None]] = ()
+
+
+def _nothing(original: Any, *args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _one_axis_in_reductions(original: Any, selector: Any, bodies: Any, sizes: Any, *rest: Any) -> Any:
+    axes = original(selector, bodies, sizes, *rest)
+    return axes[-1:] if any(reduced for _, reduced in sizes) else axes
+
+
+def _aten_unless(trusts: aten_calls.Trust) -> dict[hooks.Hook, Callable[..., Any]]:
+    return {hooks.DECOMPOSE: aten_calls.decompose_if(trusts), hooks.NEEDS_ATEN: aten_calls.call_aten_unless(trusts)}
+
+
+CURES = (
+    Cure(
+        "Generated code differs from ATen's on some values, as in `x // 0.1`, `expm1(1e-9)` and a pool's gradient.",
+        patches=_aten_unless(trusted.is_trusted),
+    ),
+    Cure(
+        "A call of ATen fails if it leaves a number at its default, and is passed a float in place of an integer.",
+        patches={hooks.WRITE_ATEN_CALL: aten_calls.keep_integers_exact},
+        passes=[aten_calls.spell_out_numbers],
+    ),
+    Cure(
+        "Patterns match too much: a softmax over any axis, between products of any layout, is taken for attention.",
+        settings={"pattern_matcher": False},
+        patches={hooks.LOAD_PATTERNS: _nothing},
+    ),
+    Cure(
+        "Folding constants turns `x * 0` into 0, even where x is NaN or infinite.",
+        settings={"joint_graph_constant_folding": False},
+    ),
+    Cure(
+        "A copy is dropped although its source is then overwritten, as when two buffers are swapped.",
+        patches={hooks.DROP_COPIES: writes.drop_copies_unless_strided},
+        passes=[writes.read_before_writing],
+    ),
+    Cure(
+        "A write is made in place while the old values are still needed, as in `x[1:] = x[:-1].clone()`.",
+        patches={hooks.WRITE_IN_PLACE: writes.write_in_place_where_sound},
+    ),
+    Cure(
+        "A reduction that is tiled over two axes stores past the end of its result, which can abort the process.",
+        patches={hooks.CHOOSE_VECTOR_AXES: _one_axis_in_reductions},
+    ),
+    Cure(
+        "Inductor warns of complex numbers and of calls by name, and the user can change neither.",
+        patches={hooks.WARN_OF_COMPLEX: _nothing, hooks.WARN_OF_CALL_BY_NAME: _nothing},
+    ),
+)
+
+
+class Caution(NamedTuple):
+    """What a build gives up, on top of the cautions before it, after a library has failed its check."""
+
+    name: str
+    cure: Cure
+
+
+CAUTIONS = (
+    Caution("none", Cure("")),
+    Caution(
+        "no rewrites",
+        Cure(
+            "A rewrite of the graph or of its loops is at fault.",
+            settings={
+                "layout_optimization": False,
+                "constant_and_index_propagation": False,
+                "inplace_buffers": False,
+                "max_fusion_size": 1,
+                "max_autotune": False,
+            },
+            patches={
+                hooks.DROP_COPIES: _nothing,
+                hooks.WRITE_IN_PLACE: _nothing,
+                hooks.CHOOSE_VECTOR_AXES: lambda *args: [],
+            },
+        ),
+    ),
+    Caution(
+        "ATen's kernels",
+        Cure(
+            "The code for a trusted operator is at fault.",
+            patches=_aten_unless(lambda operator, args, kwargs: trusted.is_structure(operator)),
+        ),
+    ),
+)
+
+
+@contextlib.contextmanager
+def applied(site: Site, level: int) -> Iterator[Site]:
+    """Builds in here, at the site that this gives, have every cure and the cautions up to `CAUTIONS[level]`."""
+    cures = [*CURES, *(caution.cure for caution in CAUTIONS[: level + 1])]
+    with hooks.replaced({hook: new for cure in cures for hook, new in cure.patches.items()}):
+        yield site._replace(
+            settings={**site.settings, **{name: value for cure in cures for name, value in cure.settings.items()}},
+            post_passes=[*site.post_passes, *(rewrite for cure in cures for rewrite in cure.passes)],
+        )
