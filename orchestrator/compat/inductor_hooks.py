@@ -8,6 +8,7 @@ from .patches import patched
 from .releases import essential
 
 with essential():
+    from torch._export.serde import serialize
     from torch._inductor import graph, ir, lowering
     from torch._inductor.codegen import cpp
     from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
@@ -21,6 +22,8 @@ NEEDS_ATEN: Hook = graph, "fallback_node_due_to_unsupported_type"
 """(node) says whether the library calls ATen for this node, whatever lowering it has."""
 WRITE_ATEN_CALL: Hook = ir.FallbackKernel, "codegen"
 """(call, wrapper) writes the C++ of one such call."""
+LIST_ARGUMENTS: Hook = serialize.GraphModuleSerializer, "serialize_inputs"
+"""(self, operator, args, kwargs) describes a call by name for the runner."""
 LOAD_PATTERNS: Hook = joint_graph, "lazy_init"
 DROP_COPIES: Hook = post_grad, "remove_noop_ops"
 WRITE_IN_PLACE: Hook = reinplace, "reinplace_inplaceable_ops_core"
@@ -38,6 +41,10 @@ def replaced(replacements: Mapping[Hook, Callable[..., Any]]) -> Iterator[None]:
         for hook, replacement in replacements.items():
             stack.enter_context(patched(*hook, replacement))
         yield
+
+
+def has_lowering(operator: Any) -> bool:
+    return operator in lowering.lowerings
 
 
 def always_calls_aten(operator: Any) -> bool:

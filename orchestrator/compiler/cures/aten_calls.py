@@ -15,6 +15,8 @@ Trust = Callable[[Any, Sequence[Any], dict[str, Any]], bool]
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (bool, int, float, complex, *_SYMBOLIC)
+_ENUMS = ("dtype", "layout", "memory_format")
+"""Their defaults read as integers, but are not passed as such."""
 
 
 def decompose_if(trusts: Trust) -> Callable[..., Any]:
@@ -26,7 +28,7 @@ def decompose_if(trusts: Trust) -> Callable[..., Any]:
         if callable_form := _with_tensor_for_number(operator, args, kwargs):
             with mode:
                 return callable_form()
-        return original(mode, operator, args, kwargs) if _has_free_number(operator, args, kwargs) else NotImplemented
+        return original(mode, operator, args, kwargs) if _cannot_be_passed(operator, args, kwargs) else NotImplemented
 
     return decompose
 
@@ -40,24 +42,24 @@ def call_aten_unless(trusts: Trust) -> Callable[..., bool]:
             return False
         fakes: Any = fx.node.map_arg((node.args, node.kwargs), lambda given: given.meta.get("val"))
         args, kwargs = fakes
-        if trusts(operator, args, kwargs) or _has_free_number(operator, args, kwargs):
+        if trusts(operator, args, kwargs) or _cannot_be_passed(operator, args, kwargs):
             return False
         if trusted.name_of(operator) in trusted.PRODUCTS:
             return not args[0].dtype.is_floating_point
-        return trusted.name_of(operator) not in trusted.DRAWS
+        return not (trusted.name_of(operator) in trusted.DRAWS and inductor_hooks.has_lowering(operator))
 
     return needs_aten
 
 
-def spell_out_numbers(graph: fx.Graph) -> None:
-    """The runner is passed every integer argument, but expects only those that the call names, so name them all."""
-    for node in graph.nodes:
-        if _is_aten(node.target):
-            for argument in tracing.schema_of(node.target).arguments[len(node.args) :]:
-                is_integer = type(argument.default_value) is int and "int" in str(argument.real_type).lower()
-                is_number = argument.default_value is not None and "number" in str(argument.real_type)
-                if argument.name not in node.kwargs and (is_integer or is_number):
-                    node.update_kwarg(argument.name, argument.default_value)
+def list_arguments(original: Any, writer: Any, operator: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
+    """The runner is passed each integer, but expects only those that are listed. And it takes an empty list for None."""
+    if not _is_aten(operator):
+        return original(writer, operator, args, kwargs)
+    defaults = {item.name: item.default_value for item in tracing.schema_of(operator).arguments if item.kwarg_only}
+    listed = {name: value for name, value in defaults.items() if value is not None and name not in _ENUMS}
+    listed |= trusted.named_arguments(operator, args, kwargs or {})
+    empty = {item.name for item in tracing.schema_of(operator).arguments if item.default_value == []}
+    return original(writer, operator, (), {n: v for n, v in listed.items() if not (n in empty and _is_empty_list(v))})
 
 
 def keep_integers_exact(original: Any, call: Any, wrapper: Any) -> Any:
@@ -73,11 +75,18 @@ def _is_aten(operator: Any) -> bool:
     return getattr(operator, "namespace", None) == "aten"
 
 
-def _has_free_number(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether a Scalar or a float depends on a free size. A library cannot pass such a value to ATen."""
-    arguments = tracing.schema_of(operator).arguments
-    values = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    return any(isinstance(values.get(item.name), _SYMBOLIC) and "int" not in str(item.type) for item in arguments)
+def _cannot_be_passed(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A library cannot hand ATen a Scalar or a float that depends on a free size, or an empty list that it needs."""
+    values = trusted.named_arguments(operator, args, kwargs)
+    return any(
+        (isinstance(values.get(item.name), _SYMBOLIC) and "int" not in str(item.type))
+        or (_is_empty_list(values.get(item.name)) and item.default_value != [] and "Optional" not in str(item.type))
+        for item in tracing.schema_of(operator).arguments
+    )
+
+
+def _is_empty_list(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and not value
 
 
 def _with_tensor_for_number(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
@@ -99,7 +108,14 @@ def _with_tensor_for_number(operator: Any, args: Sequence[Any], kwargs: dict[str
 
     def call() -> Any:
         operands = [*args]
-        operands[position] = aten.scalar_tensor.default(number, dtype=dtype, device=tensor.device)
+        operands[position] = _as_tensor(number, dtype, tensor.device)
         return operator(*operands, **kwargs)
 
     return call
+
+
+def _as_tensor(number: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    if not dtype.is_complex:
+        return aten.scalar_tensor.default(number, dtype=dtype, device=device)
+    parts = (number.real, number.imag) if isinstance(number, complex) else (number, 0)
+    return aten.complex.default(*(_as_tensor(part, dtype.to_real(), device) for part in parts))

@@ -38,9 +38,11 @@ CURES = (
         patches=_aten_unless(trusted.is_trusted),
     ),
     Cure(
-        "A call of ATen fails if it leaves a number at its default, and is passed a float in place of an integer.",
-        patches={hooks.WRITE_ATEN_CALL: aten_calls.keep_integers_exact},
-        passes=[aten_calls.spell_out_numbers],
+        "Calls of ATen lose an empty list or a number left at its default, and get a float in place of an integer.",
+        patches={
+            hooks.LIST_ARGUMENTS: aten_calls.list_arguments,
+            hooks.WRITE_ATEN_CALL: aten_calls.keep_integers_exact,
+        },
     ),
     Cure(
         "Patterns match too much: a softmax over any axis, between products of any layout, is taken for attention.",

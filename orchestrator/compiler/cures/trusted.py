@@ -61,7 +61,7 @@ FLOATING = _names("""
 """)
 
 # Inductor calls ATen for these as well, but into memory and layouts that it has planned.
-PRODUCTS = _names("addmm baddbmm bmm convolution mm")
+PRODUCTS = _names("addmm baddbmm bmm convolution mkldnn_rnn_layer mm")
 # These draw with ATen's kernels too.
 DRAWS = _names("bernoulli native_dropout rand randn")
 
@@ -89,7 +89,7 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
         return False
     if name == "_to_copy":
         return _is_safe_cast(args[0].dtype, kwargs.get("dtype") or args[0].dtype)
-    if name == "index_put" and _argument(operator, args, kwargs, "accumulate"):
+    if name == "index_put" and named_arguments(operator, args, kwargs).get("accumulate"):
         return False
     if name == "scatter" and "reduce" in tracing.schema_of(operator).overload_name:
         return False
@@ -102,7 +102,7 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
     if name == "pow":
         return dtypes <= _FLOATS and not isinstance(args[1], Tensor) and args[1] in (1, 2, 3, 0.5, -1, -2)
     if name == "linalg_vector_norm":
-        return _argument(operator, args, kwargs, "ord") in (None, 2)
+        return named_arguments(operator, args, kwargs).get("ord") in (None, 2)
     if name == "var_mean":
         return kwargs.get("correction") == 0
     return name in EXACT or (name in FLOATING and bool(dtypes & _FLOATS))
@@ -115,6 +115,5 @@ def _is_safe_cast(source: torch.dtype, target: torch.dtype) -> bool:
     return target in _WIDE and source in (torch.bool, torch.int32, torch.int64)
 
 
-def _argument(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
-    position = [argument.name for argument in tracing.schema_of(operator).arguments].index(name)
-    return args[position] if position < len(args) else kwargs.get(name)
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in tracing.schema_of(operator).arguments), args, strict=False)) | kwargs

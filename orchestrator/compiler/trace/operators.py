@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...compat import tracing
+from ..cures.trusted import named_arguments
 from ..graph import flatten
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
 
 def written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     schema = tracing.schema_of(operator)
-    values = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    values = named_arguments(operator, args, kwargs)
     names = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
     if "batch_norm" in schema.name and "backward" not in schema.name and values.get("training"):
         names += ["running_mean", "running_var"]  # Its schema does not say so.
