@@ -52,7 +52,7 @@ def call_aten_unless(trusts: Trust) -> Callable[..., bool]:
 
 
 def list_arguments(original: Any, writer: Any, operator: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
-    """The runner is passed each integer, but expects only those that are listed. And it takes an empty list for None."""
+    """The runner is passed each integer, but expects only those listed. And it takes an empty list for None."""
     if not _is_aten(operator):
         return original(writer, operator, args, kwargs)
     defaults = {item.name: item.default_value for item in tracing.schema_of(operator).arguments if item.kwarg_only}

@@ -85,7 +85,7 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
     dtypes = {value.dtype for value in tracing.tree_leaves((args, kwargs)) if isinstance(value, Tensor)}
     if is_structure(operator):
         return True
-    if any(dtype.is_complex for dtype in dtypes):
+    if any(dtype.is_complex for dtype in dtypes) or any(isinstance(value, complex) for value in args):
         return False
     if name == "_to_copy":
         return _is_safe_cast(args[0].dtype, kwargs.get("dtype") or args[0].dtype)
