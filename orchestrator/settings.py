@@ -72,9 +72,12 @@ def max_size(given: str | None = None) -> int:
 def remote() -> str | None:
     """The remote tier's address."""
     url = environment("REMOTE")
-    if url and not re.fullmatch(r"s3://[\w.-]+(/(?!\.\.?(/|$))[\w.=+-]+)*/?", url, re.ASCII):
+    if url and not re.fullmatch(r"(s3|gs|az)://[\w.-]+(/(?!\.\.?(/|$))[\w.=+-]+)*/?", url, re.ASCII):
         # The value is not repeated, since a wrong one may well hold a password.
-        raise UsageError("ORCHESTRATE_REMOTE is not of the form s3://bucket/prefix; credentials go in AWS_* variables")
+        raise UsageError(
+            "ORCHESTRATE_REMOTE is not of the form s3://bucket/prefix, gs://bucket/prefix or az://container/prefix; "
+            "credentials go in the AWS_*, GOOGLE_* or AZURE_* variables"
+        )
     return url
 
 

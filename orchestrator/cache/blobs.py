@@ -3,10 +3,15 @@
 from typing import Protocol
 
 
+class Busy(OSError):
+    """The server throttled the call, or dropped it. The same call is likely to work a moment later."""
+
+
 class Blobs(Protocol):
     """Bytes under names that have slashes. Each call is atomic, is bounded in time, and may come from any thread.
 
-    A fault is an `OSError`, and a refusal a `PermissionError`. Their messages are logged, so they hold no credential.
+    A fault is an `OSError`, a passing one `Busy`, and a refusal a `PermissionError`. Their messages are logged, so
+    they hold no credential.
     """
 
     def get(self, name: str) -> bytes | None:

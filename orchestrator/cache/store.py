@@ -2,7 +2,7 @@
 
     <root>/v1/entries/<key>/                            an executable's files, and entry.json with their checksums
     <root>/v1/buckets/<bucket>/<target>.<key>.<digest>  a pointer: one way to recognise a call that the entry serves
-    <root>/v1/locks/, logs/, scratch/, toolchain/, usage
+    <root>/v1/locks/, logs/, outbox/, scratch/, toolchain/, usage
 
 Everything is built aside and renamed into place, the pointer last, so a reader needs no lock and no write access.
 Nothing is synced to disk: what a power cut tears fails its checksum and is rebuilt. The checksums find damage, not
@@ -37,6 +37,10 @@ POINTER_PATH = f"(?:{DIGEST}/){{1,8}}{POINTER_NAME}"
 
 _ATTEMPTS = 5
 _T = TypeVar("_T")
+
+
+class Removed(OSError):
+    """A folder was taken away while it was being written, as by `rm -r` of the cache."""
 
 
 class Entry(NamedTuple):
@@ -146,6 +150,7 @@ class Cache:
         self.buckets = self.home / "buckets"
         self.locks = self.home / "locks"
         self.logs = self.home / "logs"
+        self.outbox = self.home / "outbox"
         self.scratches = self.home / "scratch"
         self.toolchains = self.home / "toolchain"
         self.usage = self.home / "usage"
@@ -275,6 +280,31 @@ class Cache:
 
     def _scratch_path(self) -> Path:
         return self.scratches / os.urandom(16).hex()
+
+
+@contextlib.contextmanager
+def noticing_removal(folder: Path) -> Iterator[None]:
+    """Raise `Removed`, in place of the block's own error or success, if `folder` was removed meanwhile.
+
+    A build may fail in any way then, or make the folder again and finish with only some of its files.
+    """
+    descriptor = os.open(folder, os.O_PATH)  # While this is open, no new folder can get the same inode number.
+
+    def check() -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), _retry(folder.stat)):
+                return
+        raise Removed(f"{folder} was removed during the build")
+
+    try:
+        yield
+    except Exception:
+        check()
+        raise
+    else:
+        check()
+    finally:
+        os.close(descriptor)
 
 
 def remove(path: Path) -> None:

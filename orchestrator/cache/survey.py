@@ -26,6 +26,7 @@ class Survey(NamedTuple):
     pointers: list[Item]
     toolchains: list[Item]
     logs: list[Item]
+    outbox: list[Item]
     locks: list[Item]
     scratch: list[Item]
 
@@ -42,6 +43,7 @@ def survey(cache: Cache) -> Survey:
         found,
         toolchains(cache),
         _items(cache.logs, log.FILE_NAME),
+        _items(cache.outbox, rf"{DIGEST}\.{DIGEST}"),
         locks(cache),
         scratch(cache),
     )

@@ -70,7 +70,7 @@ def prune(
     pointers = survey.by_key(found.pointers)
     # An entry goes together with its pointers.
     groups = [[entry, *pointers.pop(entry.path.name, [])] for entry in found.entries if entry.path.name != keep]
-    groups += [[item] for item in (*found.toolchains, *found.logs)]
+    groups += [[item] for item in (*found.toolchains, *found.logs, *found.outbox)]
     dangling = [item for key, items in pointers.items() if key != keep for item in items]
     groups += [[item] for item in dangling if now - item.used < pointer_grace]
     debris = [*found.scratch, *found.locks, *(item for item in dangling if now - item.used >= pointer_grace)]
@@ -128,7 +128,7 @@ def _faults(cache: Cache, entries: list[Item]) -> Iterator[Fault]:
 def _remove(cache: Cache, item: Item) -> bool:
     """Remove `item` unless it is in use, and say which."""
     path, area = item.path, item.path.parent
-    if area == cache.logs or area.is_relative_to(cache.buckets):
+    if area in (cache.logs, cache.outbox) or area.is_relative_to(cache.buckets):
         remove(path)
         _remove_empty_buckets(cache, area)
         return True

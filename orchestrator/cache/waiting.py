@@ -22,6 +22,10 @@ before_first_wait: list[Callable[[], object]] = []
 nothing that would be lost, so a worker can exit here and leave its slot to other work."""
 
 
+class Needless(Exception):
+    """Ends a wait, since what the waiter wanted to build has been published."""
+
+
 class Exclusive(ABC):
     """Something that one process holds at a time."""
 
@@ -72,7 +76,10 @@ class Exclusive(ABC):
         """Hold the lock, timing the wait and the hold. The log's lines fall inside the hold, so they never mix."""
         with contextlib.ExitStack() as stack:
             with timer.phase("lock_wait", lock=self.name, **details) as wait:
-                wait["acquired"] = self.acquire(before_first_wait)
+                try:
+                    wait["acquired"] = self.acquire(before_first_wait)
+                except Needless:
+                    wait.update(acquired=False, needless=True)
                 if wait["acquired"]:
                     stack.callback(self.release)
             if wait["acquired"]:

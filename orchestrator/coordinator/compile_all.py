@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import settings
+from ..cache import outbox
 from ..cache.store import Cache
 from ..job import Job, Work
 from ..outcome import Outcome
@@ -66,6 +67,7 @@ def carry_out(
         from .cluster import driver  # It needs the extra.
 
         replies = driver.run(work, ray, procs=procs, cache_dir=cache_dir, preload=preload, observer=observer)
+    outbox.send(Cache(cache_dir), wait=True)  # A worker exits at once, and leaves what it could not upload.
     return [
         Result(piece.job.name, piece.rank, None if reply.error else Outcome(**reply.value), reply.error)
         for piece, reply in zip(work, replies, strict=True)

@@ -98,6 +98,8 @@ def microseconds(event: Event, origin: float) -> tuple[int, int]:
 
 def result(event: Event) -> str:
     """How an outcome or a wait ended, in a word or two."""
+    if event.details.get("needless"):
+        return "built elsewhere"
     if event.phase == "lock_wait":
         return "acquired" if event.details.get("acquired") else "gave up"
     return str(event.details.get("status") or "failed")

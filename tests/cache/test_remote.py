@@ -9,7 +9,7 @@ import time
 
 import pytest
 from support.caching import acquire, add, bucket_of, files, find, key_of, library_of, paused, resume, run, running
-from support.s3 import ACCESS_KEY, READER_KEY, SECRET_KEY, free_ports, s3, server  # noqa: F401
+from support.s3 import ACCESS_KEY, READER_KEY, SECRET_KEY, free_ports
 
 from orchestrator import UsageError
 from orchestrator.cache import bundle, remote
@@ -21,17 +21,17 @@ ENTRY = f"v1/entries/{key_of('a')}.zip"
 # Starts a process on a machine of its own, with leases that expire after a second.
 MACHINE = """
 from orchestrator.cache import remote
-from orchestrator.cache.remote import s3
+from orchestrator.cache.remote import cloud
 def on_machine(name, **keywords):
     cache, url = Cache(Cache().root / str(name)), os.environ["ORCHESTRATE_REMOTE"]
-    return acquire(cache, "a", remote=remote.Remote(cache, remote.Link(s3.open_bucket(url), url), 1.0), **keywords)
+    return acquire(cache, "a", remote=remote.Remote(cache, remote.Link(cloud.open_bucket(url), url), 1.0), **keywords)
 """
 
 
 @pytest.fixture
-def blobs(s3):  # noqa: F811
+def blobs(s3):
     """The bucket as its administrator sees it."""
-    from orchestrator.cache.remote.s3 import Bucket
+    from orchestrator.cache.remote.cloud import Bucket
 
     bucket = Bucket(os.environ["ORCHESTRATE_REMOTE"])
     assert bucket.list("v1") == []
@@ -141,7 +141,7 @@ def test_a_listed_name_that_is_no_pointer_is_not_fetched(blobs, monkeypatch):
     assert fetched == []
 
 
-def test_a_server_that_freezes_during_a_compile_costs_one_warning(blobs, s3, caplog):  # noqa: F811
+def test_a_server_that_freezes_during_a_compile_costs_one_warning(blobs, s3, caplog):
     cache, tier = machine("first")
     with contextlib.ExitStack() as freeze:
         assert acquire(cache, "a", building=lambda: freeze.enter_context(s3.frozen()), remote=tier) == "compiled"
@@ -214,7 +214,7 @@ def test_six_machines_share_a_compile_that_outlasts_the_lease(blobs):
     events = [event for n in range(6) for event in read_events(Cache(Cache().root / str(n)).logs)]
     assert sorted(e.details["status"] for e in events if e.phase == "outcome") == ["compiled", *["loaded"] * 5]
     holds = sorted((e.start, e.end) for e in events if e.phase == "lock_held" and e.details.get("remote"))
-    assert len(holds) > 1 and list(sum(holds, ())) == sorted(sum(holds, ()))
+    assert holds and list(sum(holds, ())) == sorted(sum(holds, ()))
     assert blobs.list("v1/leases") == []
 
 

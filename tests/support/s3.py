@@ -13,8 +13,19 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.cache.remote import Link
+
 ACCESS_KEY, SECRET_KEY, READER_KEY = "orchestrate-test-key", "orchestrate-test-secret", "orchestrate-test-reader"
 BUCKET = "cache"
+NO_CLOUD = {
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_METADATA_ENDPOINT": "http://127.0.0.1:9",
+    "AZURE_MSI_ENDPOINT": "http://127.0.0.1:9",
+    "GCE_METADATA_HOST": "127.0.0.1:9",
+    "GCE_METADATA_IP": "127.0.0.1:9",
+}
 
 
 class Server:
@@ -26,6 +37,8 @@ class Server:
             {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET_KEY}], "actions": actions}
             for key, actions in ((ACCESS_KEY, ["Admin", "Read", "Write", "List"]), (READER_KEY, ["Read", "List"]))
         ]
+        # For requests that a test's proxy has stripped of another cloud's credentials.
+        identities.append({"name": "anonymous", "actions": ["Read", "Write", "List"]})
         (folder / "identities.json").write_text(json.dumps({"identities": identities}))
         flags = {
             "dir": ".",
@@ -114,14 +127,21 @@ def server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
 
 
 @pytest.fixture
-def s3(server: Server, orchestrate: object, monkeypatch: pytest.MonkeyPatch) -> Server:
+def s3(server: Server, orchestrate: object, monkeypatch: pytest.MonkeyPatch) -> Iterator[Server]:
     """An empty remote, for this test and the processes that it starts."""
     _forget_aws(monkeypatch)
     for name, value in server.environment(os.urandom(8).hex()).items():
         monkeypatch.setenv(name, value)
-    return server
+    links, real_init = [], Link.__init__
+    monkeypatch.setattr(Link, "__init__", lambda link, *args: real_init(link, *args) or links.append(link))
+    yield server
+    for link in links:
+        link.close()  # Its watcher would otherwise go on asking, after the settings above are gone.
 
 
 def _forget_aws(patch: pytest.MonkeyPatch) -> None:
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    """No client sees the credentials of the person who runs the tests, or asks a cloud's metadata service for some."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
         patch.delenv(name)
+    for name, value in NO_CLOUD.items():
+        patch.setenv(name, value)

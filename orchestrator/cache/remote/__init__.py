@@ -1,5 +1,6 @@
 """The remote tier, which lets machines that share no disk share their entries."""
 
-from .tier import Link, Remote, connect
+from .link import Link
+from .tier import Remote, connect
 
 __all__ = ["Link", "Remote", "connect"]

@@ -10,11 +10,12 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Callable
 
 from ...timing.log import this_process
 from ..blobs import Blobs
 from ..store import FORMAT
-from ..waiting import Exclusive
+from ..waiting import Exclusive, Needless
 
 EXPIRY = 6.0
 _RENEWALS_IN_AN_EXPIRY = 4
@@ -25,11 +26,13 @@ class Lease(Exclusive):
 
     polls = (0.05, 1.0)
 
-    def __init__(self, blobs: Blobs, name: str, expiry: float) -> None:
+    def __init__(self, blobs: Blobs, name: str, expiry: float, has_news: Callable[[], bool]) -> None:
         self.name = name
         self._blobs = blobs
         self._folder = f"{FORMAT}/leases/{name}"
         self._expiry = expiry
+        self._has_news = has_news
+        self._has_waited = False
         self._seen: tuple[int, bytes | None] = (-1, None)
         self._seen_at = 0.0
         self._released = threading.Event()
@@ -39,9 +42,14 @@ class Lease(Exclusive):
         names = (name.rpartition("/")[2] for name in self._blobs.list(self._folder))
         generations = sorted(int(name) for name in names if name.isdecimal())
         if generations and not self._has_expired(generations[-1]):
+            self._has_waited = True
             return False
-        ours = max(generations, default=-1) + 1
-        if not self._blobs.create(self._blob(ours), _signature()):
+        if self._has_waited and self._has_news():
+            raise Needless  # Or a whole fleet would take the lease in turn, each only to find that it need not build.
+        ours, signature = max(generations, default=-1) + 1, _signature()
+        # A create that is tried again, because its answer was lost, is refused on account of its own first try.
+        if not self._blobs.create(self._blob(ours), signature) and self._blobs.get(self._blob(ours)) != signature:
+            self._has_waited = True
             return False
         self._keeper = threading.Thread(
             target=self._keep, args=(ours, generations), name="orchestrate-lease", daemon=True
@@ -66,9 +74,10 @@ class Lease(Exclusive):
 
     def _keep(self, ours: int, expired: list[int]) -> None:
         """Renew, and at the end delete. One thread does both, so that no late renewal brings the lease back."""
-        with contextlib.suppress(OSError):
-            while not self._released.wait(self._expiry / _RENEWALS_IN_AN_EXPIRY):
+        while not self._released.wait(self._expiry / _RENEWALS_IN_AN_EXPIRY):
+            with contextlib.suppress(OSError):  # The remote may be back before the lease expires.
                 self._blobs.put(self._blob(ours), _signature())
+        with contextlib.suppress(OSError):
             for generation in (*expired, ours):
                 self._blobs.delete(self._blob(generation))
 

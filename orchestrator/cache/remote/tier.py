@@ -5,6 +5,7 @@
     v1/leases/
 
 What arrives is checked before it is published. No fault of the remote is raised: it is a warning, and then a miss.
+What cannot be uploaded waits in the outbox.
 """
 
 import contextlib
@@ -13,75 +14,18 @@ import io
 import os
 import re
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from ... import settings
 from ...errors import CacheError, Damaged
 from ...timing.log import Timer, logger
-from .. import bundle, upkeep
-from ..blobs import Blobs
+from .. import bundle, outbox, upkeep
 from ..store import FORMAT, POINTER_PATH, Cache, Entry, Pointer
 from . import lease, relay
+from .link import Link, Paused
 
-# How long a remote that failed is left alone, so that its time-out is paid once and not by every call.
-_PAUSE = 300.0
 _PARALLEL_GETS = 8
-
-
-class _Paused(OSError):
-    """The remote failed a moment ago, and the user has been told."""
-
-
-class Link:
-    """A back end, and this process's memory of its faults. After one, calls fail at once for a while."""
-
-    def __init__(self, blobs: Blobs, name: str) -> None:
-        self.name = name
-        self._blobs = blobs
-        self._reads_resume = self._writes_resume = 0.0
-
-    def get(self, name: str) -> bytes | None:
-        with self._asking(write=False):
-            return self._blobs.get(name)
-
-    def put(self, name: str, content: bytes) -> None:
-        with self._asking(write=True):
-            self._blobs.put(name, content)
-
-    def create(self, name: str, content: bytes) -> bool:
-        with self._asking(write=True):
-            return self._blobs.create(name, content)
-
-    def delete(self, name: str) -> None:
-        with self._asking(write=True):
-            self._blobs.delete(name)
-
-    def list(self, folder: str) -> list[str]:
-        with self._asking(write=False):
-            return self._blobs.list(folder)
-
-    @contextlib.contextmanager
-    def _asking(self, write: bool) -> Iterator[None]:
-        if self._is_paused(write):
-            raise _Paused
-        try:
-            yield
-        except OSError as error:
-            if not self._is_paused(write):  # Another thread may have met the same fault.
-                self._pause(error, reads_too=not (write and isinstance(error, PermissionError)))
-            raise _Paused from None
-
-    def _is_paused(self, write: bool) -> bool:
-        return time.monotonic() < (self._writes_resume if write else self._reads_resume)
-
-    def _pause(self, error: OSError, reads_too: bool) -> None:
-        self._writes_resume = time.monotonic() + _PAUSE
-        if reads_too:
-            self._reads_resume = self._writes_resume
-            logger.warning("the remote %s failed (%s); going on without it for %.0f s", self.name, error, _PAUSE)
-        else:
-            logger.warning("the remote %s refuses writes (%s); only reading it for %.0f s", self.name, error, _PAUSE)
 
 
 class Remote:
@@ -91,6 +35,7 @@ class Remote:
         self._cache = cache
         self._link = link
         self._lease_expiry = lease_expiry
+        link.on_return[cache.root] = self.send_outbox
 
     def pull_pointers(self, bucket: str) -> None:
         """Copy the pointers that the local cache lacks, from `bucket` and from the buckets inside it."""
@@ -115,18 +60,43 @@ class Remote:
         return None
 
     def push(self, bucket: str, pointer: Pointer) -> None:
-        """Upload the pointer's entry, which replaces a damaged copy, and then the pointer. A private one stays here."""
+        """Upload the pointer in `bucket` and its entry: now, or else when the remote is back."""
+        note = outbox.add(self._cache, self._link.name, pointer)
+        with outbox.claimed(self._cache, note):  # Even without the claim, since the waiters need it before we let go.
+            self._upload(pointer, note)
+
+    def send_outbox(self) -> None:
+        """Upload what this process or an earlier one could not."""
+        for note in outbox.notes(self._cache, self._link.name):
+            with outbox.claimed(self._cache, note) as pointer:
+                if pointer:
+                    self._upload(pointer, note)
+
+    def held(
+        self, name: str, timer: Timer, has_news: Callable[[], bool] = lambda: False
+    ) -> contextlib.AbstractContextManager[None]:
+        """Hold the lease `name` among all machines. Pull again once inside, and push before leaving.
+
+        A waiter for which `has_news` is true once the holder has gone enters without the lease.
+        """
+        return lease.Lease(self._link, name, self._lease_expiry, has_news).held(timer, remote=True)
+
+    def _upload(self, pointer: Pointer, note: Path) -> None:
+        """The entry goes first, and replaces a damaged copy. A private one stays here."""
+        should_try_again = False
         with self._tolerating(f"entry {pointer.key[:6]} was not pushed"), self._cache.using(pointer.key):
             entry = self._cache.peek(pointer.key)
             if entry and not entry.private:
                 content, packed = pointer.content(), io.BytesIO()
                 bundle.pack_entry(self._cache, entry, packed)
-                self._link.put(_entry_name(entry.key), packed.getvalue())
-                self._link.put(f"{FORMAT}/buckets/{bucket}/{pointer.path.name}", content)
-
-    def held(self, name: str, timer: Timer) -> contextlib.AbstractContextManager[None]:
-        """Hold the lease `name` among all machines. Pull again once inside, and push before leaving."""
-        return lease.Lease(self._link, name, self._lease_expiry).held(timer, remote=True)
+                try:
+                    self._link.put(_entry_name(entry.key), packed.getvalue())
+                    self._link.put(str(pointer.path.relative_to(self._cache.root)), content)
+                except Paused:
+                    should_try_again = not self._link.is_read_only()
+        if not should_try_again:
+            with contextlib.suppress(OSError):
+                note.unlink()
 
     def _pull_pointers(self, names: list[str]) -> None:
         for name in names:
@@ -142,7 +112,7 @@ class Remote:
     def _tolerating(self, consequence: str) -> Iterator[None]:
         try:
             yield
-        except _Paused:
+        except Paused:
             pass
         except (OSError, CacheError) as error:
             logger.warning("remote %s: %s: %s", self._link.name, consequence, error)
@@ -159,9 +129,9 @@ def connect(cache: Cache) -> Remote | None:
 @functools.cache
 def _link(url: str, process: int) -> Link:
     """One for each process. A parent's stays here in its forked child, which must not even close those connections."""
-    from . import s3  # It needs the extra, which other back ends do not.
+    from . import cloud  # It needs the extra, which other back ends do not.
 
-    return Link(s3.open_bucket(url), url)
+    return Link(cloud.open_bucket(url), url)
 
 
 def _entry_name(key: str) -> str:
