@@ -36,6 +36,7 @@ LAYOUT_FUNCTIONS = {
 """torch's Python functions that ask about sizes only to choose a layout."""
 KERNEL_CHOOSERS = {"conv", "meta_conv", "meta_convolution_backward"}
 """These ask which kernel a convolution will get. The library chooses again when it runs, and checks the result."""
+_LIBRARIES_CHECK_LAYOUTS = torch.__version__ >= "2.13"
 # Public functions whose C++ asks about sizes only to choose a layout.
 _LAYOUT_CALLS = {"linear", "matmul", "__matmul__", "einsum", "reshape", "reshape_as", "flatten", "contiguous", "grad"}
 _LAYOUT_CALLS |= {"multi_head_attention_forward", "scaled_dot_product_attention", "group_norm", "layer_norm", "lstm"}
@@ -90,7 +91,7 @@ class Environment(ShapeEnv):
 
     def _needs_no_condition(self, question: Any, answer: Any, callers: list[CodeType]) -> bool:
         asker = next((code for code in callers if not code.co_filename.endswith(_PLUMBING)), callers[-1])
-        if asker.co_name in KERNEL_CHOOSERS:
+        if asker.co_name in KERNEL_CHOOSERS and _LIBRARIES_CHECK_LAYOUTS:
             return True
         # C++ has no frame, so its question seems to come from the Python that called it.
         is_from_cpp = "/torch/_" not in asker.co_filename and asker.co_name != "_note_squeezed_sizes"

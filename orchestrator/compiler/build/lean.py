@@ -17,10 +17,11 @@ from . import toolchain
 
 _DECLARATION = re.compile(r'^(?:CACHE_TORCH_\w+\(\w+\);|extern "C" +void +\w+\([^)]*\);)', re.MULTILINE)
 _RUN = re.compile(r"^void AOTInductorModel::run_impl\(.*^} // AOTInductorModel::run_impl", re.MULTILINE | re.DOTALL)
-# Our guards replace torch's checks of the inputs, and only a GPU has a table of kernels. The check of what a
-# convolution returns stays, since its kernel is chosen when it runs.
+# Our guards replace torch's checks of the inputs, and only a GPU has a table of kernels. The check of the sizes and
+# strides of what ATen returns is always made: where they are not as traced, the kernels would read wrong numbers.
 _CHECKING = "if (_check_aoti_runtime_check_inputs_env())"
-_NEEDLESS = re.compile(rf"^.*(?:__check_inputs_outputs|auto& kernels|{re.escape(_CHECKING)}(?!.*convolution)).*$", re.M)
+_OTHER_CHECK = rf'{re.escape(_CHECKING)}(?!.*assert_size_stride\(.*"torch\.ops\.)'
+_NEEDLESS = re.compile(rf"^.*(?:__check_inputs_outputs|auto& kernels|{_OTHER_CHECK}).*$", re.MULTILINE)
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 
 

@@ -28,6 +28,7 @@ _COMMON = ["-std=c++20", "-fPIC", "-pipe", "-w", "-fvisibility=hidden", "-fno-gn
 _COMMON += ["-DTORCH_INDUCTOR_CPP_WRAPPER", "-DSTANDALONE_TORCH_HEADER", "-DC10_USING_CUSTOM_GENERATED_MACROS"]
 # The kernels get the arithmetic that Inductor asks for. The wrapper only calls them, and optimising it takes seconds.
 _KERNEL_FLAGS = ["-O3", "-fopenmp", "-fno-trapping-math", "-ffp-contract=off", "-fno-tree-loop-vectorize"]
+_KERNEL_FLAGS += ["-fwrapv"]  # Integers wrap around in eager, and hashes rely on it.
 UNITS = {"kernels": _KERNEL_FLAGS, "wrapper": ["-O0"]}
 
 # Runs a command, and ends it with all its children as soon as standard input closes, which it does when we die. The

@@ -18,6 +18,7 @@ from ...notation import name_of
 from ..graph import Graph, Input, Operation, encode_constant, flatten
 from ..symbols import Symbols
 from . import checkpoints, operators
+from .picks import Picks
 from .value_checks import ValueChecks
 
 aten = torch.ops.aten
@@ -42,6 +43,7 @@ class Tracer(tracing.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.symbols = Symbols(hints, device)
         self.faults = ValueChecks(self.emit)
+        self.picks = Picks(self)
         self.captured: list[Tensor] = []
         """The real tensors that are inputs of the graph, in order."""
         self.sources: list[Tensor] = []
