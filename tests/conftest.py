@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -13,6 +14,14 @@ def _own_settings(monkeypatch, tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("ORCHESTRATE_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "xdg"))
+
+
+@pytest.fixture(autouse=True)
+def _no_structured_trace(monkeypatch):
+    """pytest gives a handler to each logger that does not propagate, and with one here torch prints every graph."""
+    logger = logging.getLogger("torch.__trace")
+    monkeypatch.setattr(logger, "propagate", True)
+    monkeypatch.setattr(logger, "handlers", [])
 
 
 @pytest.fixture

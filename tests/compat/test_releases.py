@@ -88,10 +88,9 @@ def test_an_essential_import_whose_name_is_gone_is_an_error(monkeypatch, user, m
 def test_an_unknown_release_drops_no_condition_by_a_functions_name(monkeypatch):
     def conditions():
         tracer = Tracer([4, 5], CPU)
-        x = tracer.input(torch.ones(4, 3, 5, 5), ["s0", 3, "s1", "s1"], exact=False)
-        weight = tracer.twin(torch.ones(2, 3, 1, 1))
-        with tracer.running(), tracer.inside_a_call("conv2d"):
-            torch.conv2d(x, weight)
+        x = tracer.input(torch.ones(4, 5, 3), ["s0", "s1", 3], exact=False)
+        with tracer.running(), tracer.inside_a_call("contiguous"):
+            x.transpose(0, 1).contiguous()
         return {*tracer.symbols.conditions()}
 
     known = conditions()
