@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from ..errors import CompileError
 
 RELEASES = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
-"""Those on which the tests have run, and in whose source we have read the functions that `shapes.py` names."""
+"""Those that take the lean route, and in whose source we have read the functions that `shapes.py` names."""
 
 
 class UnsupportedTorch(CompileError):
