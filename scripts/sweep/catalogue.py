@@ -1,0 +1,118 @@
+"""Cases from torch's own catalogues of operators (`op_db`) and of modules (`module_db`)."""
+
+import random
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.testing._internal import common_methods_invocations as operators
+from torch.testing._internal.common_modules import module_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from orchestrator.compiler.cures import trusted
+
+from .library import Case, eager_accepts
+from .values import awkward
+
+_UNDEFINED = re.compile("empty|resize|sparse|jiterator")
+"""These return undefined memory, or tensors that no executable takes."""
+_FRAGILE = re.compile("linalg|polynomial|svd|cholesky|^lu|qr|pinverse|pca|matrix_exp|polygamma|igamma|zeta|grid_sampl")
+"""Eager itself can hang or crash in these on values that are huge or not finite."""
+_MOST_ELEMENTS = 3000
+
+# The catalogue reseeds before each random operator, which no executable does. The sweep seeds both sides itself.
+operators.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
+
+
+class Choice(NamedTuple):
+    pattern: str
+    dtype: torch.dtype
+    samples: int
+    """How many of each entry's samples to take."""
+    seed: int
+    gradients: bool
+    is_free: bool
+    only_generated: bool
+    """Whether to leave out the cases that only call ATen."""
+
+
+def operator_cases(choice: Choice) -> Iterator[Case]:
+    for entry in operators.op_db:
+        name = f"{entry.name}.{entry.variant_test_name}".strip(".")
+        if (
+            re.fullmatch(choice.pattern, name)
+            and not _UNDEFINED.search(name)
+            and entry.supports_dtype(choice.dtype, "cpu")
+        ):
+            samples = entry.sample_inputs("cpu", choice.dtype, choice.gradients and entry.supports_autograd)
+            calls = [(entry.op, (sample.input, *sample.args), sample.kwargs) for sample in samples]
+            yield from _cases(name, calls, choice, is_binary=isinstance(entry, BinaryUfuncInfo))
+
+
+def module_cases(choice: Choice) -> Iterator[Case]:
+    for entry in module_db:
+        if not re.fullmatch(choice.pattern, entry.name) or entry.is_lazy or choice.dtype not in entry.dtypes:
+            continue
+        calls = []
+        for sample in entry.module_inputs_func(entry, "cpu", choice.dtype, choice.gradients, choice.gradients):
+            if sample.forward_input:
+                made = sample.constructor_input
+                module = entry.module_cls(*made.args, **made.kwargs).to(choice.dtype).train(choice.gradients)
+                state = dict(module.requires_grad_(choice.gradients).state_dict(keep_vars=True))
+                calls.append((_with_state(module), (sample.forward_input.args, state), sample.forward_input.kwargs))
+        yield from _cases(entry.name, calls, choice)
+
+
+def _with_state(module: torch.nn.Module) -> Callable[..., Any]:
+    return lambda args, state, **kwargs: torch.func.functional_call(module, state, tuple(args), kwargs)
+
+
+def _cases(name: str, calls: list[Any], choice: Choice, is_binary: bool = False) -> Iterator[Case]:
+    """A seeded choice among the calls. Those with tensors large enough to be vectorised come first."""
+    numbered = [(number, call, _tensors(call)) for number, call in enumerate(calls)]
+    random.Random(f"{name}{choice.seed}").shuffle(numbered)
+    numbered.sort(key=lambda item: not item[2] or item[2][0].numel() < 9)
+    taken = 0
+    for number, (function, *arguments), tensors in numbered:
+        if taken == choice.samples:
+            return
+        if any(t.layout != torch.strided or t.is_conj() or t.numel() > _MOST_ELEMENTS for t in tensors):
+            continue
+        is_free = choice.is_free and bool(tensors) and tensors[0].dim() > 0 and len(tensors[0]) > 1
+        positions = [at for at, t in enumerate(tensors) if t.is_floating_point() or is_binary or not at]
+        kinds = ["zeros", "ties", "tenths"] if _FRAGILE.search(name) else []
+        case = Case(f"{name}[{number}]", _of_tensors(function, arguments), awkward(tensors, positions, kinds), is_free)
+        if is_free == choice.is_free and eager_accepts(case) and (not choice.only_generated or _generates(case)):
+            taken += 1
+            yield case
+
+
+def _tensors(call: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(call[1:]) if isinstance(leaf, Tensor)]
+
+
+def _of_tensors(function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
+    def call(*tensors: Tensor) -> Any:
+        remaining = iter(tensors)
+        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(remaining), arguments)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _generates(case: Case) -> bool:
+    """Whether the forward calls an operator for which code is generated."""
+    found = []
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            found.append(not trusted.is_structure(operator) and trusted.is_trusted(operator, args, kwargs or {}))
+            return operator(*args, **(kwargs or {}))
+
+    with Listing():
+        case.function(*(tensor.detach().clone() for tensor in case.calls["plain"]))
+    return any(found)

@@ -1,0 +1,198 @@
+"""Building one library from many cases, below the check, and comparing each case with eager on each kind of values."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from orchestrator import compiler
+from orchestrator.acquire.check import compare
+from orchestrator.acquire.executable import Executable
+from orchestrator.arguments import tree
+from orchestrator.cache import targets
+from orchestrator.cache.store import Cache, Entry
+from orchestrator.compiler.build import entry
+from orchestrator.compiler.build.inductor import Site
+from orchestrator.compiler.trace import gradients
+from orchestrator.compiler.trace.tracer import Tracer
+from orchestrator.notation import first_broken
+
+CPU = torch.device("cpu")
+Results = dict[str, Tensor]
+
+
+class Case(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    calls: dict[str, list[Tensor]]
+    """Its arguments for each kind of values. Those under "plain" are traced, and eager accepts them."""
+    is_free: bool = False
+    """Whether the first axis is free, in each argument where it is as long as in the first."""
+
+
+class Verdict(NamedTuple):
+    status: str
+    """"right", "refused" (it cannot be traced), "unbuilt", "fails" (an error that eager lacks), "wrong" or "signal"."""
+    detail: str = ""
+
+
+def judge(cases: Sequence[Case]) -> list[Verdict]:
+    """It raises if the library cannot be built or called, since that does not say which case is to blame."""
+    library = _Library(cases)
+    verdicts = {index: Verdict("refused", reason) for index, reason in library.refusals.items()}
+    plain = {index: cases[index].calls["plain"] for index in library.spans}
+    kinds = dict.fromkeys(kind for case in cases for kind in case.calls)
+    for kind in [*kinds, "size 1"] if plain else ():
+        wanted = {i: library.at_size_one(i) if kind == "size 1" else cases[i].calls.get(kind) for i in plain}
+        calls = {index: call for index, call in wanted.items() if call}
+        refused = {index for index, call in calls.items() if _raises(_by_eager, cases[index], call)}
+        for index in refused:
+            if not _raises(library.run, plain | {index: calls[index]}):
+                verdicts.setdefault(index, Verdict("wrong", f"{kind}: eager raises and the library does not"))
+        calls = {index: call for index, call in calls.items() if index not in refused}
+        if kind != "plain" and _raises(library.run, plain | calls):
+            for index in [*calls]:
+                if error := _raises(library.run, plain | {index: calls[index]}):
+                    verdicts.setdefault(index, Verdict("fails", f"{kind}: {error}"))
+                    del calls[index]
+        found = library.run(plain | calls)
+        torch.manual_seed(0)
+        expected = {index: _by_eager(cases[index], call) for index, call in (plain | calls).items()}
+        for index, call in calls.items():
+            if difference := _difference(cases[index], call, found[index], expected[index]):
+                verdicts.setdefault(index, Verdict("wrong", f"{kind}: {difference}"))
+    return [verdicts.get(index, Verdict("right")) for index in range(len(cases))]
+
+
+class _Library:
+    def __init__(self, cases: Sequence[Case]) -> None:
+        self._cases = cases
+        self.refusals: dict[int, str] = {}
+        self.spans: dict[int, slice] = {}
+        """Where each case's results lie among the library's."""
+        self._symbols = {index: at for at, index in enumerate(i for i, case in enumerate(cases) if case.is_free)}
+        self._hints = [len(cases[index].calls["plain"][0]) for index in self._symbols]
+        cache = Cache()
+        site = Site(cache, targets.resolve("native", targets.this_host()), CPU, {})
+        with compiler.exclusive(), cache.scratch() as folder:
+            graph = self._trace()
+            details = entry.build(graph, self._hints, site, folder)
+            built = Entry(os.urandom(16).hex(), folder, site.target, 0, {}, details._asdict())
+            self._executable = Executable(built, CPU, targets.this_host())
+
+    def at_size_one(self, index: int) -> list[Tensor] | None:
+        """The case's arguments with the free axis cut to 1, if the library claims to serve that."""
+        sizes = [1 if at == self._symbols.get(index) else hint for at, hint in enumerate(self._hints)]
+        if index not in self._symbols or first_broken(self._executable.details.conditions, sizes):
+            return None
+        return [
+            tensor[:1].detach().requires_grad_(tensor.requires_grad) if "s" in str(shape[:1]) else tensor
+            for tensor, shape in zip(self._cases[index].calls["plain"], self._shapes(index), strict=True)
+        ]
+
+    def run(self, calls: dict[int, list[Tensor]]) -> dict[int, Results]:
+        arguments = [_copies(calls.get(index, case.calls["plain"])) for index, case in enumerate(self._cases)]
+        torch.manual_seed(0)
+        flat = [tensor for tensors in arguments for tensor in tensors]
+        returned = self._executable([*flat, *self._captured, *self._executable.constants])
+        _backward(returned, [*self.spans.values()])
+        return {index: _results(returned[span], arguments[index]) for index, span in self.spans.items()}
+
+    def _shapes(self, index: int) -> list[list[Any]]:
+        tensors = self._cases[index].calls["plain"]
+        free = index in self._symbols and tensors[0].shape[:1]
+        return [[f"s{self._symbols[index]}", *t.shape[1:]] if t.shape[:1] == free else [*t.shape] for t in tensors]
+
+    def _trace(self) -> Any:
+        tracer, returned = Tracer(self._hints, CPU), []
+        fakes = [
+            [tracer.input(*pair, False) for pair in zip(case.calls["plain"], self._shapes(index), strict=True)]
+            for index, case in enumerate(self._cases)
+        ]
+        with tracer.running(), tracer.inside_a_call("sweep"):
+            for index, case in enumerate(self._cases):
+                try:
+                    tensors = [*map(tracer.twin, _tensors_in(case.function(*fakes[index])))]
+                except Exception as error:
+                    self.refusals[index] = f"{type(error).__name__}: {error}".splitlines()[0]
+                else:
+                    self.spans[index] = slice(len(returned), len(returned) + len(tensors))
+                    returned += tensors
+            graph = tracer.finish(returned, gradients.trace_backward(tracer, returned))
+        self._captured = tracer.captured
+        return graph
+
+
+def eager_accepts(case: Case) -> bool:
+    return not _raises(_by_eager, case, case.calls["plain"])
+
+
+def _by_eager(case: Case, call: list[Tensor]) -> Results:
+    arguments = _copies(call)
+    returned = _tensors_in(case.function(*arguments))
+    _backward(returned, [slice(None)])
+    return _results(returned, arguments)
+
+
+def _tensors_in(result: Any) -> list[Tensor]:
+    """With each repeat, since eager and a trace need not agree on which of them are one object."""
+    leaves = tree.Leaves()
+    return [leaves.tensors[part] for _, part in tree.walk(leaves.outline(result), "") if type(part) is int]
+
+
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    contiguous = torch.contiguous_format
+    return [t.detach().clone(memory_format=contiguous).requires_grad_(t.requires_grad) for t in tensors]
+
+
+def _backward(returned: Sequence[Tensor], spans: Sequence[slice]) -> None:
+    if outputs := [tensor for span in spans for tensor in returned[span] if tensor.requires_grad]:
+        tangents = [(torch.arange(t.numel()) % 7 * 0.25 - 0.625).view(t.shape).to(t.dtype) for t in outputs]
+        torch.autograd.backward(outputs, tangents)
+
+
+def _results(returned: Sequence[Tensor], arguments: Sequence[Tensor]) -> Results:
+    results = {f"result {index}": tensor.detach() for index, tensor in enumerate(returned)}
+    for index, tensor in enumerate(arguments):
+        results[f"argument {index}"] = tensor.detach()
+        if tensor.requires_grad:
+            results[f"gradient {index}"] = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+    return results
+
+
+def _difference(case: Case, call: list[Tensor], found: Results, expected: Results) -> str | None:
+    for name in expected:
+        if _aliases(found, name) - _aliases(expected, name):
+            return f"{name} shares memory with an argument, and eager's does not"
+        if not compare.is_close(found[name], expected[name]) and not _is_rounding(case, call, name, found, expected):
+            return f"{name} {compare.describe(found[name], expected[name])}"
+    return None
+
+
+def _aliases(results: Results, name: str) -> set[str]:
+    address = results[name].numel() and name.startswith("result") and results[name].untyped_storage().data_ptr()
+    return {n for n, t in results.items() if address and "argument" in n and t.untyped_storage().data_ptr() == address}
+
+
+def _is_rounding(case: Case, call: list[Tensor], name: str, found: Results, expected: Results) -> bool:
+    """Whether the library is about as near to a run in float64 as eager is."""
+    if not compare.is_inexact(expected[name]) or not compare.has_same_form(found[name], expected[name]):
+        return False
+    wide = [t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in call]
+    with contextlib.suppress(Exception):
+        exact = compare.as_real(_by_eager(case, wide)[name]).double()
+        ours, eagers = (compare.as_real(side[name]).double() for side in (found, expected))
+        wrong = compare.outliers(found[name], expected[name]) & compare.outliers(ours.float(), exact.float())
+        return bool((ours - exact)[wrong].norm() <= 4 * (eagers - exact).nan_to_num(0, 0, 0).norm())
+    return False
+
+
+def _raises(function: Callable[..., Any], *args: Any) -> str | None:
+    try:
+        function(*args)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+    return None
