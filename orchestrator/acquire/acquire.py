@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import settings
 from ..arguments.call import sizes_in
+from ..cache import outbox
 from ..cache.store import Entry
 from ..capture.dry_run import DryRun
 from ..details import Details
@@ -34,6 +35,7 @@ def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executa
         if executable.key in loaded or executable.is_promise:
             return executable, match, None
         timer.settle(facts, executable.entry.compile_time)
+    outbox.send(request.config.cache, wait=False)
     return executable, match, outcome_of(timer, facts, executable.entry)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..timing.log import Timer, logger
 from . import lock, upkeep
-from .store import Cache, Entry, seal_entry
+from .store import Cache, Entry, Removed, noticing_removal, seal_entry
 
 if TYPE_CHECKING:
     from .remote import Remote
@@ -31,7 +31,7 @@ def in_turn(
     with contextlib.ExitStack() as locks:
         locks.enter_context(lock.held(cache, name, timer))
         if remote and not has_news():
-            locks.enter_context(remote.held(name, timer))
+            locks.enter_context(remote.held(name, timer, has_news))
         if has_news():
             return None
         result = work()
@@ -52,13 +52,29 @@ def publish(
     `use` is given the entry before it is published, so that neither a prune nor a full disk can take it from the
     caller, and nothing is published if `use` raises. If publishing fails, the entry that is returned has no files.
     """
+    try:
+        return _publish(cache, key, target, timer, build, use)
+    except Removed:
+        logger.warning("the cache %s was removed during a build; building again", cache.root)
+        return _publish(cache, key, target, timer, build, use)
+
+
+def _publish(
+    cache: Cache,
+    key: str,
+    target: str,
+    timer: Timer,
+    build: Callable[[Path], dict[str, Any]],
+    use: Callable[[Entry], object],
+) -> Entry:
     with cache.scratch() as folder:
         start = time.perf_counter()
-        with timer.phase("compile") as facts:
-            details = build(folder)
-            facts.update({name: details[name] for name in ("route", "check", "caution") if name in details})
-        entry = seal_entry(folder, key, target, timer.totals["trace"] + time.perf_counter() - start, details)
-        use(entry)
+        with noticing_removal(folder):
+            with timer.phase("compile") as facts:
+                details = build(folder)
+                facts.update({name: details[name] for name in ("route", "check", "caution") if name in details})
+            entry = seal_entry(folder, key, target, timer.totals["trace"] + time.perf_counter() - start, details)
+            use(entry)
         with timer.phase("publish"):
             try:
                 return cache.publish(folder)
