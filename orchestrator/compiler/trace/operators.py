@@ -22,9 +22,9 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
     faults, family = tracer.faults, operator.overloadpacket
     if family is aten._assert_async:
         return faults.require(args[0], args[1] if args[1:] else "an assertion failed")
-    if family is aten._linalg_check_errors:  # It returns nothing, so Inductor may drop it.
+    if family is aten._linalg_check_errors:  # It returns nothing, so Inductor would drop it as dead code.
         return faults.require(tracer.emit(aten.eq.Scalar, args[0], 0), f"{args[1]} failed on this matrix")
-    if family is aten._is_all_true:  # Only to validate, as torch.distributions does.
+    if family is aten._is_all_true:  # Code calls this only to raise if it is false, as distributions do.
         faults.require(args[0], "an argument is not valid, such as a distribution's")
         with tracer.paused():
             true = torch.ones((), dtype=torch.bool, device=args[0].device)
@@ -33,6 +33,7 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
         _note_squeezed_sizes(*args)
     if family is aten.slice and tracing.SLICES_NEED_KNOWN_BOUNDS:
         _note_slice_bounds(*args, **kwargs)
+    tracer.picks.refuse_writes(written(operator, args, kwargs))
     if operator.namespace == "aten":
         faults.make_safe(operator, args, kwargs)
     result = tracer.emit(operator, *args, **kwargs)
@@ -54,7 +55,7 @@ def written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
 
 
 def _note_squeezed_sizes(tensor: Tensor, axes: int | list[int] | None = None) -> None:
-    """Squeezing is the one operation that differs at size 1 and notes no condition. Asking notes it."""
+    """Squeezing differs at size 1, yet torch records no condition for it. Evaluating the comparison makes it do so."""
     if tensor.dim():
         for axis in range(tensor.dim()) if axes is None else flatten(axes):
             if not statically_known_true(tensor.shape[axis] != 1):

@@ -38,7 +38,7 @@ class Picks:
         """Eager would see such a write through a view that is only a copy here."""
         from .tracer import Untraceable
 
-        if not {*map(storage_of, written)}.isdisjoint(map(storage_of, self._frozen)):
+        if self._frozen and not {*map(storage_of, written)}.isdisjoint(map(storage_of, self._frozen)):
             raise Untraceable("it writes to a tensor that it has indexed by a tensor with no axes, or to that row")
 
     def _is_unknown_number(self, index: Any) -> bool:

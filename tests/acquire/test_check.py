@@ -1,0 +1,205 @@
+"""No library is published unless it agrees with eager."""
+
+import copy
+import os
+import threading
+
+import pytest
+import torch
+from support.caching import command
+from support.models import Lambda, assert_same, check, statuses
+from support.processes import wait_until
+from torch import nn
+
+import orchestrator
+from orchestrator.acquire import build
+from orchestrator.acquire import check as checking
+from orchestrator.acquire.check import child, runs
+from orchestrator.cache.store import Cache, describe_entry
+from orchestrator.compiler.build import entry
+from orchestrator.details import Details
+
+# Inductor's own switch for tests: each ReLU that it generates adds 1 instead.
+WRONG_RELU = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}
+
+
+def rectifier():
+    return Lambda(lambda self, x: (x * self.scale).relu() * 2, scale=nn.Parameter(torch.randn(19)))
+
+
+def published(timeline):
+    entries = [describe_entry(folder) for folder in Cache(timeline.cache_dir).entries.glob("*")]
+    return [details for each in entries if (details := Details.read(each.details)).libraries]
+
+
+def test_a_planted_fault_is_caught_and_only_a_cautious_build_is_published(inference):
+    model = rectifier()
+    fast = orchestrator.compile(model, options=WRONG_RELU)
+    check(fast, model, torch.randn(3, 19))
+    (details,), (event,) = published(inference), inference.events("compile")
+    assert details.check == event.details["check"] == "agrees with the model on the call's inputs"
+    assert details.caution == event.details["caution"]
+    assert details.caution.startswith("ATen's kernels, since on the call's inputs, result 0 differs from eager's")
+    shown = command("inspect", fast.outcomes[0].key).stdout
+    assert f"check: {details.check}\ncaution: ATen's kernels" in shown
+
+
+def test_a_build_that_fails_is_made_again_with_more_caution(inference, monkeypatch):
+    def fail_at_first(graph, hints, site, folder, level, original=entry.build):
+        if not level:
+            (folder / "half-written.so").touch()
+            raise orchestrator.CompileError("the C++ compiler failed:\nIn function f:\nkernels.cpp:3: error: no\nnote")
+        return original(graph, hints, site, folder, level)
+
+    monkeypatch.setattr(entry, "build", fail_at_first)
+    model = rectifier()
+    check(orchestrator.compile(model), model, torch.randn(3, 19))
+    (details,) = published(inference)
+    assert details.caution == "no rewrites, since the C++ compiler failed: kernels.cpp:3: error: no"
+    assert not [*inference.cache_dir.rglob("half-written.so")]
+
+
+def test_nothing_is_published_where_the_graph_itself_differs_from_the_model(inference, monkeypatch):
+    levels = []
+    monkeypatch.setattr(entry, "build", lambda *args, original=entry.build: levels.append(args[-1]) or original(*args))
+    model = Lambda(lambda self, x: x + torch.compiler.is_compiling())
+    with pytest.raises(orchestrator.CompileError, match="result 0 differs from eager's in 4 of 4 values"):
+        orchestrator.compile(model, fullgraph=True)(torch.randn(4))
+    assert (levels, published(inference)) == ([0], [])
+
+
+def test_an_entry_from_the_meta_device_is_checked_once_at_its_first_real_call(inference):
+    model, x = rectifier(), torch.randn(3, 19)
+    orchestrator.compile(copy.deepcopy(model).to("meta")).prepare(x.to("meta"))
+    assert [details.check for details in published(inference)] == [
+        "agrees with the graph on seeded inputs; awaits a real call"
+    ]
+    for _ in range(2):
+        check(fast := orchestrator.compile(model), model, x)
+        assert statuses(fast) == ["loaded"]
+    checks = [event.details["check"] for event in inference.events("load") if "check" in event.details]
+    assert (
+        checks == [details.check for details in published(inference)] == ["agrees with the model on the call's inputs"]
+    )
+
+
+def test_an_entry_that_fails_its_first_real_call_is_replaced(inference, monkeypatch):
+    model, x = rectifier(), torch.randn(3, 19)
+    monkeypatch.setattr(checking.samples, "_MOST_MADE_UP_ELEMENTS", 0)
+    orchestrator.compile(copy.deepcopy(model).to("meta"), options=WRONG_RELU).prepare(x.to("meta"))
+    for status in ("compiled", "loaded"):
+        check(fast := orchestrator.compile(model, options=WRONG_RELU), model, x)
+        assert statuses(fast) == [status]
+    assert sorted((details.is_wrong, details.caution[:4]) for details in published(inference)) == [
+        (False, "ATen"),
+        (True, "none"),
+    ]
+
+
+def test_a_background_build_is_checked_too(inference):
+    model, x = rectifier(), torch.randn(3, 19)
+    fast = orchestrator.compile(model, on_miss="eager", options=WRONG_RELU)
+    wait_until(lambda: check(fast, model, x) is not None and fast.outcomes)
+    (details,) = published(inference)
+    assert details.caution.startswith("ATen's kernels, since on seeded inputs")
+    assert details.check == "agrees with the model on the call's inputs"
+
+
+def test_rounding_and_undefined_memory_raise_no_alarm(inference):
+    def forward(self, x):
+        centred = x - x.mean(-1, keepdim=True)
+        partly_filled = x.new_empty(2, 999)
+        partly_filled[0] = x[0]
+        return centred.sum(-1), centred.sum(-1) > 0, x.bfloat16().softmax(-1).argmax(-1), partly_filled
+
+    orchestrator.compile(Lambda(forward))(torch.randn(64, 999) + 100)
+    assert [details.caution for details in published(inference)] == ["none"]
+
+
+class TestOneLibrary:
+    """One trained model is compiled, and then checked again with one fault after another in its results."""
+
+    @pytest.fixture(scope="class")
+    def arguments(self, tmp_path_factory):
+        """What the build gave `check`. The call's input is all zeros, as a factory's often is."""
+        cache = Cache(tmp_path_factory.mktemp("check"))
+        (headers := tmp_path_factory.getbasetemp() / "orchestrate-toolchain").mkdir(exist_ok=True)
+        cache.make_folder(cache.home)
+        cache.toolchains.symlink_to(headers)
+        model = nn.Sequential(nn.Dropout(), nn.Linear(4, 5, bias=False), nn.BatchNorm1d(5)).share_memory()
+        seen = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(build, "check", lambda *args: seen.append(args) or checking.check(*args))
+            orchestrator.compile(model, cache_dir=cache.root).prepare(torch.zeros(6, 4))
+        (found,) = seen
+        return found
+
+    @pytest.fixture(params=["forked", "in process"])
+    def plant(self, request, arguments, monkeypatch):
+        """Checks the library with `fault(results)` applied to each of its runs."""
+
+        def no_fork():
+            raise OSError
+
+        def check_with(fault):
+            def by_library(executable, graph, sample, original=runs.by_library):
+                results = original(executable, graph, sample)
+                fault(results)
+                return results
+
+            monkeypatch.setattr(runs, "by_library", by_library)
+            return checking.check(*arguments)
+
+        if request.param == "in process":
+            monkeypatch.setattr(os, "fork", no_fork)
+        return check_with
+
+    def test_the_check_changes_no_state(self, plant, arguments):
+        model = arguments[-1].request.model
+        before = copy.deepcopy(model.state_dict()), torch.get_rng_state(), [b._version for b in model.buffers()]
+        finding = plant(lambda results: None)
+        assert (finding.problem, finding.is_final) == ("", True)
+        assert_same((model.state_dict(), torch.get_rng_state(), [b._version for b in model.buffers()]), before, 0)
+        assert [weight.grad for weight in model.parameters()] == [None] * 3
+
+    @pytest.mark.parametrize(
+        ("kind", "change", "problem"),
+        [
+            ("result", lambda t: t * 1.01, "on seeded inputs, result 0 differs"),
+            (
+                "result",
+                lambda t: t.double(),
+                "on the call's inputs, result 0 is float64 [6, 5] where eager's is float32",
+            ),
+            ("result", lambda t: t.put(torch.tensor(29), torch.tensor(torch.nan)), "1 of 30 values, such as nan for 0"),
+            ("gradient", lambda t: t.flip(0), "the gradient of `2.bias` differs"),
+            (
+                "after",
+                lambda t: t + (t.shape == (5,)) if t.is_floating_point() else t,
+                "`2.running_mean` after the call",
+            ),
+            ("after", lambda t: t + 1 if t.dim() == 2 else t, "`input` after the call differs"),
+        ],
+    )
+    def test_a_fault_is_found_wherever_it_lies(self, plant, kind, change, problem):
+        def fault(results):
+            results.update({place: change(tensor) for place, tensor in results.items() if place[0] == kind})
+
+        assert problem in plant(fault).problem
+
+    @pytest.mark.parametrize("plant", ["forked"], indirect=True)
+    def test_a_library_that_aborts_takes_only_the_child_with_it(self, plant):
+        assert plant(lambda results: os.abort()).problem == "the library ends its process with SIGABRT"
+
+    @pytest.mark.parametrize("plant", ["forked"], indirect=True)
+    def test_a_library_that_never_ends_is_stopped(self, plant, monkeypatch):
+        monkeypatch.setattr(child, "_LEAST_SECONDS", 0.2)
+        monkeypatch.setattr(child, "_SLOWDOWN", 0)
+        assert plant(lambda results: sum(iter(int, 1))).problem == "the library does not finish"
+
+    @pytest.mark.parametrize("plant", ["forked"], indirect=True)
+    def test_a_child_that_waits_for_a_lock_of_another_thread_is_given_up(self, plant, monkeypatch):
+        monkeypatch.setattr(child, "_STALLED_SECONDS", 1)
+        parent = os.getpid()
+        finding = plant(lambda results: os.getpid() == parent or threading.Event().wait())
+        assert finding.text == "agrees with the graph on the call's inputs, and with the graph on seeded inputs"

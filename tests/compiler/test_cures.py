@@ -1,0 +1,120 @@
+"""Code that Inductor alone gets wrong. It is built below the check, which would otherwise hide a cure that is lost."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from scripts.sweep import batches, programs
+from scripts.sweep.library import Case, judge
+from scripts.sweep.values import awkward
+
+pytestmark = pytest.mark.usefixtures("training")
+
+
+def faults(*functions_and_arguments):
+    """Each case that is not right on ordinary and awkward values. They all share one library."""
+    cases = [
+        Case(f"case {number}", function, awkward(tensors, range(len(tensors))))
+        for number, (function, *tensors) in enumerate(functions_and_arguments)
+    ]
+    return {case.name: verdict for case, verdict in zip(cases, judge(cases), strict=True) if verdict.status != "right"}
+
+
+def floats(*shape, trainable=False):
+    return torch.randn(shape, requires_grad=trainable)
+
+
+def integers(dtype, *shape):
+    return torch.randint(1, 100, shape).to(dtype)
+
+
+def test_operators_whose_generated_code_is_wrong_on_some_values():
+    assert not faults(
+        (lambda x: (x // 0.1, x % 0.3, 0.7 // x, x.expm1(), x.log1p(), x.round(decimals=1)), floats(37)),
+        (lambda x: (x * 0, x * torch.zeros_like(x), x.sign(), x.argmax(0), x.max(1).indices), floats(5, 19)),
+        (lambda x: (x.to(torch.uint8).float(), x.long(), *torch.std_mean(x[:1], 0)), floats(3, 19)),
+        (lambda x: (x.min(), x.argmin(), (x + x).short(), x > -1, x.sum(())), integers(torch.uint8, 18)),
+        (lambda x: (x * 6364136223846793005 + 1 > x, x // -3, x % -3, x**2), integers(torch.int64, 19)),
+        (lambda x: (x.argmax(1), x + x), integers(torch.int64, 3, 19) > 50),
+        (lambda x, y: (torch.complex(x, y) - torch.complex(y, x), x * 2j), floats(2, 5), floats(2, 5)),
+        (lambda x: F.avg_pool2d(x, 4, 3, ceil_mode=True), floats(1, 2, 9, 9, trainable=True)),
+    )
+
+
+def test_writes_in_place():
+    def shift(x):
+        x[:, 2:] = x[:, :-2].clone()
+
+    def shift_a_product(x):
+        y = x @ x
+        y[1:] = y[:-1].clone()
+        return y @ x
+
+    def rotate(a, b, c):
+        first = a.clone()
+        a.copy_(b), b.copy_(c), c.copy_(first)
+
+    def scatter_then_clear(x, row):
+        y = torch.slice_scatter(x, row, 0, 1, 2)
+        x.zero_()
+        return y
+
+    def scatter_and_keep(x, row):
+        y = torch.slice_scatter(x, row, 0, 0, 1)
+        x.copy_(y)
+        return y
+
+    def put_then_mirror(x):
+        x[torch.arange(len(x))] = x * 2
+        x += x.flip(0)
+
+    def append(cache, row):
+        cache[3:4] = row
+        return cache.sum(0)
+
+    assert not faults(
+        (shift, floats(4, 19)),
+        (shift_a_product, floats(9, 9)),
+        (rotate, floats(19), floats(19), floats(19)),
+        (scatter_then_clear, floats(4, 6), floats(1, 6)),
+        (scatter_and_keep, floats(4, 6), floats(1, 6)),
+        (put_then_mirror, floats(4, 8)),
+        (append, floats(6, 8), floats(1, 8)),
+        (lambda x: (x * 2)[3:].clone().as_strided((2, 2), (2, 1), 1) + 1, floats(12)),
+    )
+
+
+def test_patterns_and_tiles():
+    def over_queries(q, k, v):
+        return (q @ k.mT / 2.0).softmax(-2) @ v
+
+    def two_axis_reduction(x):
+        return (x.permute(2, 0, 1).unsqueeze(1) * x.permute(1, 2, 0).unsqueeze(0).mT.mT).sum(-1)
+
+    assert not faults((over_queries, *(floats(1, 2, 6, 4) for _ in range(3))), (two_axis_reduction, floats(19, 19, 19)))
+
+
+def test_a_slice_of_the_random_programs():
+    cases = [programs.generate(seed).as_case() for seed in range(6)]
+    assert [verdict.status for _, verdict in batches.verdicts(cases, 6)] == ["right"] * 6
+
+
+def test_a_slice_of_torchs_operators():
+    from scripts.sweep import catalogue
+
+    choice = catalogue.Choice(
+        "remainder|cummax|softmax|clamp|index_add|nn.functional.elu", torch.float32, 1, 0, True, False, False
+    )
+    assert [verdict.status for _, verdict in batches.verdicts(catalogue.operator_cases(choice), 6)] == ["right"] * 6
+
+
+def test_shrinking_keeps_only_the_lines_that_a_fault_needs():
+    program = next(each for each in map(programs.generate, range(99)) if str(each).count(".flip(") == 1)
+    shrunk = programs.shrink(program, lambda candidates: [".flip(" in str(each) for each in candidates])
+    assert len(program.lines) > len(shrunk.lines) == 1
+
+
+def test_a_build_prints_nothing(capfd, recwarn):
+    assert not faults((lambda x: torch.fft.rfft(x).abs().expm1(), floats(8)))
+    assert capfd.readouterr() == ("", "")
+    assert [str(each.message) for each in recwarn if each.category is UserWarning] == []
