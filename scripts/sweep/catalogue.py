@@ -110,7 +110,7 @@ def _generates(case: Case) -> bool:
 
     class Listing(TorchDispatchMode):
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            found.append(not trusted.is_structure(operator) and trusted.is_trusted(operator, args, kwargs or {}))
+            found.append(not trusted.is_structure(operator, args) and trusted.is_trusted(operator, args, kwargs or {}))
             return operator(*args, **(kwargs or {}))
 
     with Listing():

@@ -26,10 +26,11 @@ _ARITHMETIC = """
     A + torch.arange(A.shape[-1]) | A * (torch.arange(A.shape[-1]) % N == 0) | A + A.flip(D) | A - A.mean(D, True)
 """
 _MOVES = """
-    A.flip(D) | A.roll(N, D) | torch.cat([A, B], D) | torch.cat([A, A * 2, A], D) | torch.stack([A, B], D) | A.tril(N - 2)
+    A.flip(D) | A.roll(N, D) | torch.cat([A, B], D) | torch.cat([A, A * 2, A], D) | torch.stack([A, B], D)
     F.pad(A, (N, M), value=0.25) | F.pad(A, (0, 0, N, 9 * M)) | F.pad(A, (-1, N)) | F.pad(A, (N, M), mode='reflect')
     A.repeat_interleave(N, D) | A.index_select(D, torch.arange(A.shape[D]) // N) | A[torch.arange(len(A)) - N]
-    torch.slice_scatter(A, B[N:], 0, N) | torch.select_scatter(A, B.select(D, -1), D, 0) | A.gather(D, A.argsort(dim=D, stable=True))
+    torch.slice_scatter(A, B[N:], 0, N) | torch.select_scatter(A, B.select(D, -1), D, 0)
+    A.gather(D, A.argsort(dim=D, stable=True)) | A.tril(N - 2) | torch.diagonal_scatter(A, B.diagonal())
 """
 _REDUCTIONS = """
     A.sum(D) | A.sum(D, True) | A.sum() | A.amax(D) | A.amin(D, True) | A.mean((D, E)) | A.softmax(D) | A.log_softmax(D)
@@ -39,8 +40,8 @@ _REDUCTIONS = """
 _WRITES = """
     A.add_(B) | A.mul_(N) | A.copy_(B) | A.zero_() | A.relu_() | A.masked_fill_(B > 0, N) | A.add_(A.flip(D))
     A[N:].copy_(A[:-N].clone()) | A[..., :-N].copy_(A[..., N:] * 2) | A.select(D, 0).fill_(N) | A.copy_(A.roll(N, D))
-    A.index_put_((torch.arange(len(A))[N:],), A[:-N] * 2) | A.index_fill_(D, torch.tensor([0]), N) | A.diagonal().add_(N)
-    A[:N].copy_(B[:N]) | A.copy_(A.mT.clone()) | A.index_add_(0, torch.arange(len(A)) // N, B)
+    A.index_put_((torch.arange(len(A))[N:],), A[:-N] * 2) | A.index_fill_(D, torch.tensor([0]), N)
+    A[:N].copy_(B[:N]) | A.copy_(A.mT.clone()) | A.index_add_(0, torch.arange(len(A)) // N, B) | A.diagonal().add_(N)
 """
 _TEMPLATES = [re.split(r" \| |\n +", text.strip()) for text in (_VIEWS, _ARITHMETIC, _MOVES, _REDUCTIONS, _WRITES)]
 

@@ -96,7 +96,7 @@ CAUTIONS = (
             patches={
                 hooks.DROP_COPIES: _nothing,
                 hooks.WRITE_IN_PLACE: _nothing,
-                hooks.CHOOSE_VECTOR_AXES: lambda *args: [],
+                hooks.CHOOSE_VECTOR_AXES: lambda original, *args: original(*args)[-1:],
             },
         ),
     ),
@@ -104,7 +104,10 @@ CAUTIONS = (
         "ATen's kernels",
         Cure(
             "The code for a trusted operator is at fault.",
-            patches=_aten_unless(lambda operator, args, kwargs: trusted.is_structure(operator)),
+            patches={
+                **_aten_unless(lambda operator, args, kwargs: trusted.is_structure(operator, args)),
+                hooks.CHOOSE_VECTOR_AXES: lambda original, *args: [],
+            },
         ),
     ),
 )

@@ -75,7 +75,9 @@ def name_of(operator: Any) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
-def is_structure(operator: Any) -> bool:
+def is_structure(operator: Any, args: Sequence[Any]) -> bool:
+    if operator is torch.ops.aten.copy.default and isinstance(args[1], Tensor):
+        return _is_safe_cast(args[1].dtype, args[0].dtype)
     return bool(operator.is_view) or name_of(operator) in STRUCTURE
 
 
@@ -83,7 +85,7 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
     """Whether generated code is right for this call of an ATen operator, on fake tensors."""
     name = name_of(operator)
     dtypes = {value.dtype for value in tracing.tree_leaves((args, kwargs)) if isinstance(value, Tensor)}
-    if is_structure(operator):
+    if is_structure(operator, args):
         return True
     if any(dtype.is_complex for dtype in dtypes) or any(isinstance(value, complex) for value in args):
         return False
@@ -96,6 +98,8 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
     if name in MOVES:
         return True
     if not dtypes | {kwargs.get("dtype") or torch.bool} <= _WIDE:
+        return False
+    if kwargs.get("dtype") and not all(_is_safe_cast(dtype, kwargs["dtype"]) for dtype in dtypes):
         return False
     if name == "div":
         return not kwargs.get("rounding_mode")
