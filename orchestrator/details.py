@@ -43,6 +43,9 @@ class Details(NamedTuple):
     """How many results of the forward library are outputs. The rest are saved for the backward."""
     returns: Sequence[int] = ()
     """For each tensor that the model returns, its index among the outputs followed by the inputs."""
+    axis_orders: Sequence[tuple[int, list[int]]] = ()
+    """The position of each returned tensor that the check found laid out otherwise than eager's, and eager's order of
+    axes in memory, outermost first. It must be copied into that order, or a `view` of it could fail."""
     mutated: Sequence[int] = ()
     """The inputs that are changed in place."""
     exposed: Sequence[int] = ()

@@ -83,7 +83,7 @@ def _write(draft: Draft, call: RealCall | None, cache: Cache, headers_from: Cach
                 if not finding.is_final:
                     (folder / GRAPH_FILE).write_text(json.dumps(draft.graph))
                 needed = f"{caution.name}, since {first_problem}" if level else caution.name
-                return details._replace(check=finding.text, caution=needed, awaits_check=not finding.is_final)
+                return details._replace(caution=needed, **finding.as_details())
         logger.info("entry %s is not published with caution %r: %s", draft.key[:6], caution.name, finding.problem)
         first_problem = first_problem or finding.problem
         if finding.is_in_graph:

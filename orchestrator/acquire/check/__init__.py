@@ -6,8 +6,8 @@ For gradients, for an optimizer's update and for seeded inputs, it is the graph,
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +33,17 @@ class Finding(NamedTuple):
     """How the library differs, if it does."""
     is_in_graph: bool = False
     """True if the graph differs from the model as well, so that no other build of it can agree."""
+    axis_orders: Sequence[tuple[int, list[int]]] = ()
+    """See `Details.axis_orders`."""
+
+    def as_details(self) -> dict[str, Any]:
+        """The fields of `Details` that record it."""
+        return {
+            "check": f"failed its check: {self.problem}" if self.problem else self.text,
+            "awaits_check": not self.is_final,
+            "is_wrong": bool(self.problem),
+            "axis_orders": self.axis_orders,
+        }
 
 
 def check(executable: Executable, graph: Graph, device: torch.device, call: RealCall | None) -> Finding:
@@ -72,7 +83,7 @@ def _check(
             return runs.by_library(executable, graph, sample)
 
     agreed: list[str] = []
-    is_final = False
+    on_real = None
     with modes_of(graph), private.without_function_modes():
         for sample in filter(None, (real, samples.seeded(executable, graph, device, real))):
             inputs = "the call's inputs" if sample is real else "seeded inputs"
@@ -83,16 +94,16 @@ def _check(
                 if sample is real and model_refuses and not _fails(by_library, sample):
                     return Finding("", problem=f"on {inputs}, eager raises an error and the library does not")
                 continue
-            if finding:
+            if finding.problem:
                 return finding._replace(problem=f"on {inputs}, {finding.problem}")
             agreed.append(f"with the {'graph' if known is None else 'model'} on {inputs}")
-            is_final |= sample is real
+            on_real = finding if sample is real else on_real
     parts = [f"agrees {', and '.join(agreed)}"] if agreed else []
-    return Finding("; ".join(parts if is_final else [*parts, "awaits a real call"]), is_final)
+    return on_real._replace(text=parts[0]) if on_real else Finding("; ".join([*parts, "awaits a real call"]), False)
 
 
-def _compare(by_library: _Run, graph: Graph, sample: Sample, by_model: runs.Results | None) -> Finding | None:
-    """None if the library agrees. It raises `Refused` if there is nothing to compare it with."""
+def _compare(by_library: _Run, graph: Graph, sample: Sample, by_model: runs.Results | None) -> Finding:
+    """It raises `Refused` if there is nothing to compare the library with."""
     by_aten = functools.cache(lambda: runs.by_aten(graph, sample))
     expected = by_aten() if by_model is None else by_model
     if {"gradients", "updated"} & graph.extras.keys():
@@ -108,10 +119,21 @@ def _compare(by_library: _Run, graph: Graph, sample: Sample, by_model: runs.Resu
         differing = differing and noise.unexplained(differing, found, expected, by_aten(), graph, sample)
         is_in_graph = any(compare.is_close(found[place], by_aten()[place]) for place in differing)
     if not differing:
-        return None
+        return Finding("", axis_orders=_axis_orders(graph, found, expected))
     place = differing[0]
     problem = f"{runs.describe(place, sample)} {compare.describe(found[place], expected[place])}"
     return Finding("", problem=problem, is_in_graph=is_in_graph)
+
+
+def _axis_orders(graph: Graph, found: runs.Results, expected: runs.Results) -> list[tuple[int, list[int]]]:
+    """Eager's layout for each result that has another. One that shares its memory must stay as it is."""
+    orders = []
+    for position, index in enumerate(graph.returns):
+        place = "result", position
+        is_alone = index < len(graph.outputs) and graph.storages.count(graph.outputs[index]) == 1
+        if is_alone and place in expected and (order := compare.other_order(found[place], expected[place])):
+            orders.append((position, order))
+    return orders
 
 
 def _fails(by_library: _Run, sample: Sample) -> bool:

@@ -29,6 +29,12 @@ def outliers(found: Tensor, expected: Tensor) -> Tensor:
     return ~torch.isclose(found, expected, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 
+def other_order(found: Tensor, expected: Tensor) -> list[int] | None:
+    """The axes from the outermost in memory to the innermost, if `expected` is dense in that order and `found` not."""
+    order = sorted(range(expected.dim()), key=lambda axis: -expected.stride(axis))
+    return order if expected.permute(order).is_contiguous() and not found.permute(order).is_contiguous() else None
+
+
 def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 

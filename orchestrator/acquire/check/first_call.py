@@ -21,9 +21,8 @@ def check_and_record(executable: Executable, lookup: Lookup, match: Match) -> No
         graph = lookup.trace(match.recording.shapes, match.recording.hints).graph
     finding = check(executable, graph, request.device, RealCall(request, match.run))
     if finding.is_final:
-        text = f"failed its first real call: {finding.problem}" if finding.problem else finding.text
-        changes = {"check": text, "awaits_check": False, "is_wrong": bool(finding.problem)}
-        executable.details = executable.details._replace(**changes)  # type: ignore[arg-type]
+        changes = finding.as_details()
+        executable.details = executable.details._replace(**changes)
         with contextlib.suppress(OSError, Damaged):  # In a read-only cache, each process checks for itself.
             _replace(request.config.cache, executable.entry, executable.entry.details | changes)
 
