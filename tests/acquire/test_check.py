@@ -3,6 +3,7 @@
 import copy
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -99,7 +100,8 @@ def test_an_entry_that_fails_its_first_real_call_is_replaced(inference, monkeypa
 def test_a_background_build_is_checked_too(inference):
     model, x = rectifier(), torch.randn(3, 19)
     fast = orchestrator.compile(model, on_miss="eager", options=WRONG_RELU)
-    wait_until(lambda: check(fast, model, x) is not None and fast.outcomes)
+    check(fast, model, x)
+    wait_until(lambda: time.sleep(0.2) or (check(fast, model, x) is not None and fast.outcomes))
     (details,) = published(inference)
     assert details.caution.startswith("ATen's kernels, since on seeded inputs")
     assert details.check == "agrees with the model on the call's inputs"
