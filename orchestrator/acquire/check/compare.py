@@ -31,7 +31,7 @@ def outliers(found: Tensor, expected: Tensor) -> Tensor:
 
 def other_order(found: Tensor, expected: Tensor) -> list[int] | None:
     """The axes from the outermost in memory to the innermost, if `expected` is dense in that order and `found` not."""
-    order = sorted(range(expected.dim()), key=lambda axis: -expected.stride(axis))
+    order = sorted(range(expected.dim()), key=lambda axis: -expected.stride()[axis])
     return order if expected.permute(order).is_contiguous() and not found.permute(order).is_contiguous() else None
 
 
