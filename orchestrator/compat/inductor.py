@@ -18,7 +18,7 @@ from .releases import essential
 with essential():
     from torch._functorch.aot_autograd import aot_export_module
     from torch._functorch.partitioners import min_cut_rematerialization_partition
-    from torch._inductor import config, cpp_builder, cpu_vec_isa
+    from torch._inductor import config, cpp_builder, cpu_vec_isa, inductor_prims
     from torch._inductor.codecache import PyCodeCache
     from torch._inductor.compile_fx import compile_fx_aot
     from torch._inductor.decomposition import select_decomp_table
@@ -49,6 +49,12 @@ def preload() -> None:
 def option_names() -> set[str]:
     with configs.shut_out():
         return set(config.get_config_copy())
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """The tensor, which the library computes once into memory with these strides, not anew wherever it is read."""
+    result: Tensor = inductor_prims.force_stride_order(tensor, tensor.stride())
+    return result
 
 
 def compile_library(module: fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]) -> Path:

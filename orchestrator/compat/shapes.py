@@ -30,6 +30,7 @@ LAYOUT_FUNCTIONS = {
     "_dynamic_reshape_indexer",
     "argsort_sym",
     "compute_elementwise_output_logical_to_physical_perm",
+    "is_preferred_layout_as_bmm_input",
     "should_fold",
     "suggest_memory_format",
 }

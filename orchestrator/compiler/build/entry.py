@@ -14,6 +14,7 @@ from ...notation import evaluate
 from .. import graph as graphs
 from ..cures import table
 from ..graph import Graph, Input, Operation
+from ..passes import rewrite
 from ..symbols import Symbols
 from . import inductor, partition
 from .inductor import Site
@@ -24,11 +25,12 @@ def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path, level: i
 
     `level` is an index into `cures.table.CAUTIONS`.
     """
+    function = _as_function(graph, site, rewrite.unchanged if level else rewrite.for_graph(graph, site.target))
     with table.applied(site, level) as cured:
-        return _build(graph, hints, cured, folder)
+        return _build(graph, function, hints, cured, folder)
 
 
-def _build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> Details:
+def _build(graph: Graph, whole: inductor.Function, hints: Sequence[int], site: Site, folder: Path) -> Details:
     symbols = Symbols(hints, site.device)
     # The dynamic loader knows a library by its path, so a rebuilt entry must not reuse one.
     stem = os.urandom(4).hex()
@@ -47,13 +49,13 @@ def _build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> Deta
             extras = {key: value for key, value in graph.extras.items() if key != "tangents"}
             if "tangents" in graph.extras:
                 tangents = [symbols.tensor(Input(*description)) for description in graph.extras["tangents"]]
-                halves = partition.split(graph, _as_function(graph, site), inputs, tangents, symbols, site)
+                halves = partition.split(graph, whole, inputs, tangents, symbols, site)
                 add("forward", *halves.forward)
                 add("backward", *halves.backward)
                 extras["saved_inputs"] = halves.saved_inputs
             elif graph.outputs or graph.mutated:
                 indices = {description.name: index for index, description in enumerate(graph.inputs)}
-                add("forward", _as_function(graph, site), inputs, [indices.get(name, name) for name in graph.storages])
+                add("forward", whole, inputs, [indices.get(name, name) for name in graph.storages])
     except (Error, OSError):
         raise
     except Exception as error:
@@ -76,19 +78,18 @@ def _build(graph: Graph, hints: Sequence[int], site: Site, folder: Path) -> Deta
     )
 
 
-def _as_function(graph: Graph, site: Site) -> inductor.Function:
+def _as_function(graph: Graph, site: Site, compute: rewrite.Rewrite) -> inductor.Function:
     """From the inputs and any tangents to the outputs and any gradients."""
+
+    def call(operation: Operation, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        with partition.marked(operation):
+            return compute(operator, args, kwargs)
 
     def run(*tensors: Tensor) -> list[Tensor]:
         before = {index: tensors[index].clone() for index in graph.mutated if graph.faults}
-        results = graphs.interpret(graph, tensors, site.device, _call_marked)
+        results = graphs.interpret(graph, tensors, site.device, call)
         for index, old in before.items():  # A call that fails a check changes nothing.
             tensors[index].copy_(torch.where(results[len(graph.outputs) - 1] == 0, tensors[index], old))
         return results
 
     return run
-
-
-def _call_marked(operation: Operation, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    with partition.marked(operation):
-        return operator(*args, **kwargs)

@@ -1,0 +1,102 @@
+"""Linear layers: `x @ weight`, where `weight` is (inner, columns) and is read where it lies.
+
+One large MKL product first copies its right operand into a packed form, which costs as much as the arithmetic unless x
+has hundreds of rows, and on AMD it runs one row on one thread. A batch of products over slices of the weight does
+neither: each thread streams its own slices. That is about the fastest way from one row to a thousand, so it also serves
+a free number of rows. The kernel that Inductor generates for the next operation puts the slices together as it reads.
+"""
+
+import torch
+from torch import Tensor
+
+from .setting import Setting, are_fixed
+
+_SMALLEST_WEIGHT = 128 * 128
+"""Below this many elements a product takes a few microseconds either way."""
+_MANY_ROWS = 384
+"""From here on, packing the weight pays."""
+_FEW_ROWS = 4
+_MOST_SLICES = 8
+_NARROWEST_SLICE = 48
+_VECTOR = 16
+"""Inductor vectorises a read across slices only if their width is a multiple of its vectors'."""
+_INNER_SLICES = 4
+_LARGEST_WIDENED = 4 * 2**20
+"""The most elements of a 16-bit weight that are held as float32 at one time."""
+
+
+def mm(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
+    return addmm(setting, None, x, weight)
+
+
+def addmm(
+    setting: Setting, bias: Tensor | None, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor | None:
+    if not are_fixed(*weight.shape, *weight.stride(), beta, alpha) or (beta, alpha) != (1, 1):
+        return None
+    if weight.numel() < _SMALLEST_WEIGHT or not (weight.is_contiguous() or weight.t().is_contiguous()):
+        return None
+    if x.dtype == torch.float32:
+        product = _in_slices(setting, x, weight)
+    elif x.dtype in (torch.bfloat16, torch.float16) and not setting.has_16_bit_products:
+        product = _in_float32(setting, x, weight)
+    else:
+        return None
+    if product is None:
+        return None
+    # A 16-bit result is rounded once, after the bias, as in eager.
+    return (product if bias is None else product + bias).to(x.dtype)
+
+
+def _in_slices(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
+    rows = x.shape[0]
+    if are_fixed(rows) and not 0 < rows < _MANY_ROWS:
+        return None
+    has_few_rows = rows <= _FEW_ROWS if are_fixed(rows) else setting.is_decoding
+    if has_few_rows and weight.is_contiguous() and weight.shape[0] % _INNER_SLICES == 0:
+        return _by_inner_slices(x, weight)
+    return by_column_slices(x, weight)
+
+
+def by_column_slices(x: Tensor, weight: Tensor) -> Tensor:
+    (rows, inner), columns = x.shape, weight.shape[1]
+    counts = range(min(_MOST_SLICES, columns // _NARROWEST_SLICE) // 2 * 2, 1, -2)
+    if not counts:
+        return torch.mm(x, weight)
+    count = next((count for count in counts if columns % (count * _VECTOR) == 0), counts[0])
+    width = columns // (count * _VECTOR) * _VECTOR
+    sliced = count * width
+    slices = (weight if sliced == columns else weight[:, :sliced]).view(inner, count, width).transpose(0, 1)
+    parts = torch.bmm(x.expand(count, rows, inner), slices)
+    product = _side_by_side(parts)
+    return product if sliced == columns else torch.cat([product, torch.mm(x, weight[:, sliced:])], 1)
+
+
+def _side_by_side(parts: Tensor) -> Tensor:
+    """(slices, rows, width) as (rows, slices * width). `reshape` would ask whether there is only one row."""
+    count, rows, width = parts.shape
+    return parts.transpose(0, 1).clone(memory_format=torch.contiguous_format).view(rows, count * width)
+
+
+def _by_inner_slices(x: Tensor, weight: Tensor) -> Tensor:
+    """GPT-2 stores a weight row by row, so only these slices are each one run of memory. Their results are summed."""
+    (rows, inner), columns = x.shape, weight.shape[1]
+    depth = inner // _INNER_SLICES
+    pieces = x.view(rows, _INNER_SLICES, depth).transpose(0, 1)
+    first, *others = torch.bmm(pieces, weight.view(_INNER_SLICES, depth, columns)).unbind()
+    return sum(others, first)
+
+
+def _in_float32(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
+    """The product of 16-bit operands, which eager too accumulates in float32."""
+    rows = x.shape[0]
+    has_few_rows = 0 < rows <= _FEW_ROWS if are_fixed(rows) else setting.is_decoding
+    if has_few_rows and weight.t().is_contiguous():
+        # One generated loop widens each row of the stored weight in registers, and uses it for every row of x.
+        sums = (weight.t().float()[:, None] * x.float()).sum(2)
+        return sums.t().clone(memory_format=torch.contiguous_format)
+    if weight.numel() > _LARGEST_WIDENED:
+        return None
+    x, weight = x.float(), weight.float()
+    product = _in_slices(setting, x, weight)
+    return torch.mm(x, weight) if product is None else product

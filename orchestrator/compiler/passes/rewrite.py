@@ -1,0 +1,58 @@
+"""Which pass takes which operator.
+
+A pass is given the arguments of one operation, as fake tensors, and returns its result computed another way, or None to
+leave it alone. It chooses by shapes and the target alone, and asks nothing about a free size, since every answer would
+become a condition of the executable.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compat import tracing
+from ..graph import Graph
+from . import convolutions, products
+from .setting import Setting
+
+aten = torch.ops.aten
+_PASSES: dict[Any, Callable[..., Tensor | None]] = {
+    aten.mm.default: products.mm,
+    aten.addmm.default: products.addmm,
+    aten.convolution.default: convolutions.convolution,
+    aten._native_batch_norm_legit_no_training.default: convolutions.batch_norm,
+}
+
+Rewrite = Callable[[Any, list[Any], dict[str, Any]], Any]
+"""Is given an operator and its arguments, and returns what the operator would, with the same strides."""
+
+
+def unchanged(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    return operator(*args, **kwargs)
+
+
+def for_graph(graph: Graph, target: str) -> Rewrite:
+    """The passes were chosen for the libraries that torch uses on x86, so other targets get none."""
+    if not target.startswith("x86") or "+" in target or not torch.backends.mkl.is_available():  # type: ignore[no-untyped-call]
+        return unchanged
+    return functools.partial(rewritten, Setting.of(graph, target))
+
+
+def rewritten(setting: Setting, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    faster = _PASSES[operator](setting, *args, **kwargs) if operator in _PASSES else None
+    if faster is None:
+        return operator(*args, **kwargs)
+    if operator in (aten.mm.default, aten.addmm.default):  # Their results are contiguous, as their passes' are.
+        return faster
+    # Inductor drops what nothing reads of the plain results.
+    plain = operator(*args, **kwargs)
+    if isinstance(plain, Tensor):
+        return _laid_out_like(plain, faster)
+    return _laid_out_like(plain[0], faster), *plain[1:]
+
+
+def _laid_out_like(plain: Tensor, values: Tensor) -> Tensor:
+    """Later views rely on the plain strides. Inductor makes this copy only where something can tell."""
+    return values.clone(memory_format=tracing.suggest_memory_format(plain))

@@ -1,0 +1,154 @@
+"""Each pass beside ATen: on real tensors, which needs no compile, and then inside libraries."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import orchestrator
+from orchestrator.cache import targets
+from orchestrator.cache.store import read_entry
+from orchestrator.compiler.passes import rewrite
+from orchestrator.compiler.passes.setting import Setting
+
+aten = torch.ops.aten
+pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the passes are for x86")
+AVX2 = Setting(has_16_bit_products=False, has_gradients=False, is_decoding=False)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.operators.add(operator)
+        return operator(*args, **kwargs or {})
+
+
+def agrees(operator, *args, setting=AVX2, tolerance=1e-4, **kwargs):
+    """Assert that the rewritten operator gives ATen's result, and return the operators that it called."""
+    with Calls() as calls:
+        found = rewrite.rewritten(setting, operator, [*args], kwargs)
+    expected = operator(*args, **kwargs)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+    for one, other in zip(*(each if isinstance(each, tuple) else [each] for each in (found, expected)), strict=True):
+        assert all(a == b for a, b, size in zip(one.stride(), other.stride(), one.shape, strict=True) if size > 1)
+    return calls.operators
+
+
+def matrix(rows, columns, dtype, choose):
+    is_transposed = choose([False, True])
+    values = torch.randn(columns, rows).t() if is_transposed else torch.randn(rows, columns)
+    return (values / max(rows, 1) ** 0.5).to(dtype)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2), (torch.float16, 2e-3)])
+def test_products_of_any_shape_and_layout(dtype, tolerance):
+    torch.manual_seed(0)
+    choose, called = random.Random(0).choice, set()
+    for _ in range(80):
+        rows, inner, columns = choose([0, 1, 2, 5, 33]), choose([1, 130, 256]), choose([1, 95, 96, 211, 384, 1031])
+        x, weight = matrix(rows, inner, dtype, choose), matrix(inner, columns, dtype, choose)
+        bias = matrix(*choose([(1, columns), (rows, 1), (rows, columns)]), dtype, choose)
+        called |= agrees(aten.mm.default, x, weight, tolerance=tolerance)
+        called |= agrees(aten.addmm.default, bias, x, weight, tolerance=tolerance, alpha=choose([1, 1, 2]))
+    assert {aten.bmm.default, aten.cat.default} <= called
+    assert (aten.sum.dim_IntList in called) == (dtype != torch.float32)
+
+
+def test_a_product_spreads_nan_and_infinity_as_aten_does():
+    x, weight = torch.randn(3, 256), torch.randn(256, 200)
+    x[0, 5], weight[7, 199], weight[9, 0] = torch.nan, torch.inf, -torch.inf
+    assert aten.bmm.default in agrees(aten.mm.default, x, weight)
+
+
+def test_products_that_torch_does_well_are_left_alone():
+    weight = torch.randn(256, 256)
+    assert agrees(aten.mm.default, torch.randn(512, 256), weight) == {aten.mm.default}
+    assert agrees(aten.mm.default, torch.randn(2, 256).double(), weight.double()) == {aten.mm.default}
+    halves = torch.randn(2, 256).bfloat16(), weight.bfloat16()
+    assert agrees(aten.mm.default, *halves, setting=AVX2._replace(has_16_bit_products=True)) == {aten.mm.default}
+
+
+def test_convolutions_of_any_geometry():
+    torch.manual_seed(0)
+    choose, rewritten = random.Random(0).choice, 0
+    for _ in range(40):
+        window, groups = choose([(1, 1), (3, 3), (2, 3)]), choose([1, 1, 1, 2])
+        layout = choose([torch.contiguous_format, torch.channels_last])
+        x = torch.randn(choose([1, 2]), 256, choose([5, 8]), 7).contiguous(memory_format=layout)
+        weight, bias = torch.randn(260, 256 // groups, *window) / 50, choose([None, torch.randn(260)])
+        geometry = choose([[1], [2, 1]]), choose([[0], [1, 2]]), choose([[1], [1, 1], [1, 2]])
+        called = agrees(aten.convolution.default, x, weight, bias, *geometry, False, [0], groups)
+        rewritten += aten.bmm.default in called
+    assert 10 < rewritten < 40
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 3), (2, 5, 3, 4), (1, 5, 2, 3, 4)])
+@pytest.mark.parametrize("is_affine", [False, True])
+def test_batch_norms(shape, is_affine):
+    weight, bias = torch.randn(2, 5) if is_affine else (None, None)
+    arguments = torch.randn(shape), weight, bias, torch.randn(5), torch.rand(5), 0.1, 1e-3
+    assert aten.rsqrt.default in agrees(aten._native_batch_norm_legit_no_training.default, *arguments)
+
+
+def built_with_passes(fast):
+    """Assert that there is one executable, which agreed with eager at once and has a batched product in it."""
+    (outcome,) = fast.outcomes
+    library = Path(outcome.path)
+    details = read_entry(library.parent).details
+    assert details["caution"] == "none"
+    assert b"aoti_torch_cpu_bmm_out" in library.read_bytes()
+    return details
+
+
+class Decoder(nn.Module):
+    """Has each kind of weight: stored both ways round, of an odd width, and of 16 bits."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, 128), nn.Linear(192, 211)
+        self.row_by_row = nn.Parameter(torch.randn(128, 192) / 12)
+        self.narrow = nn.Linear(128, 128, dtype=torch.bfloat16)
+
+    def forward(self, ids):
+        hidden = self.embedding(ids)
+        return self.head((hidden @ self.row_by_row).relu()), self.narrow(hidden.bfloat16())
+
+
+@pytest.mark.parametrize("axes", [{0: "batch"}, {0: "batch", 1: "length"}])
+def test_one_library_serves_every_number_of_rows(inference, axes):
+    model = Decoder()
+    target = "x86-64-v3" if "x86-64-v3" in targets.this_host().levels else "native"
+    fast = orchestrator.compile(model, dynamic={"ids": axes}, target=target)
+    for batch, length in [(1, 3), (1, 1), (2, 5), (500, 2)]:
+        ids = torch.randint(50, (batch, length if 1 in axes else 1))
+        for found, expected, tolerance in zip(fast(ids), model(ids), (1e-4, 2e-2), strict=True):
+            torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+    assert built_with_passes(fast)["conditions"] == [f"s{index} >= 1" for index in axes]
+
+
+def test_one_library_convolves_every_batch(inference):
+    layers = nn.Conv2d(96, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU(), nn.Conv2d(128, 512, 1, stride=2)
+    model = nn.Sequential(*layers).eval()
+    model[1].running_mean.normal_(), model[1].running_var.uniform_(0.5, 2)
+    fast = orchestrator.compile(model, dynamic={"input": {0: "batch"}})
+    for batch in (2, 1, 9):
+        x = torch.randn(batch, 96, 5, 6)
+        torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4, check_stride=True)
+    built_with_passes(fast)
+
+
+def test_gradients_under_autocast(training):
+    model = nn.Sequential(nn.Linear(128, 192), nn.GELU(), nn.Linear(192, 128))
+    target = "x86-64-v3" if "x86-64-v3" in targets.this_host().levels else "native"
+    fast, x = orchestrator.compile(model, target=target), torch.randn(6, 128, requires_grad=True)
+    with torch.autocast("cpu"):
+        outputs = fast(x), model(x)
+    found, expected = ([y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])] for y in outputs)
+    torch.testing.assert_close(found, expected, atol=2e-2, rtol=2e-2)
+    built_with_passes(fast)
