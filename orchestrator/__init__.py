@@ -7,6 +7,7 @@ from .errors import CacheError, CacheMiss, CompileError, Error, IndexOutOfRange,
 from .outcome import Outcome
 
 if TYPE_CHECKING:
+    from .api.explanation import explain
     from .api.module import compile
     from .api.step import compile_step
     from .api.summary import summary
@@ -23,6 +24,7 @@ _HOMES = {
     "compile": ".api.module",
     "compile_all": ".coordinator.compile_all",
     "compile_step": ".api.step",
+    "explain": ".api.explanation",
     "load": ".export.load",
     "summary": ".api.summary",
 }
@@ -42,6 +44,7 @@ __all__ = [
     "compile",
     "compile_all",
     "compile_step",
+    "explain",
     "load",
     "summary",
 ]

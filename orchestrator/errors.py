@@ -1,5 +1,7 @@
 """The errors that callers can catch. Each message names the thing, the cause and what changes it."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of every error that Orchestrate raises."""
@@ -9,8 +11,35 @@ class UsageError(Error, ValueError):
     """An argument, a setting or a manifest is wrong."""
 
 
+class Unsupported(UsageError):
+    """No executable can take these tensors. By default the forward then runs plainly, and this is not raised."""
+
+
+class UnsupportedMode(Unsupported):
+    """No executable can run under the mode or transform that is active, and so nor can a child's."""
+
+
 class CompileError(Error):
     """The model cannot be traced or built."""
+
+
+class Obstacle(CompileError):
+    """Something in a forward that no executable can stand for. By default the forward then runs plainly."""
+
+    def __init__(self, place: str, cause: str, is_about_shapes: bool = False) -> None:
+        super().__init__(place, cause, is_about_shapes)
+        self.place, self.cause = place, cause
+        self.is_about_shapes = is_about_shapes
+        """Whether a call with other shapes may well not meet it."""
+        self.evidence: Any = None
+        """The steps that led to it, if they are yet to be stored. See `acquire.verdicts`."""
+
+    @property
+    def reason(self) -> str:
+        return f"{self.place} cannot be traced: {self.cause}"
+
+    def __str__(self) -> str:
+        return f"{self.reason}. Change that line; or, with `compile` and no `fullgraph`, its children are compiled"
 
 
 class CompilerMissing(CompileError):

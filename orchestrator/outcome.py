@@ -1,6 +1,6 @@
 """How an executable was acquired."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 
@@ -21,6 +21,14 @@ class Outcome(NamedTuple):
     """Tracing, building and publishing."""
     load_time: float = 0.0
     """Finding the entry, checking it and opening it."""
+
+    @classmethod
+    def of_parts(cls, outcomes: Sequence["Outcome"]) -> "Outcome":
+        """One for a split model: that of the first part which was not simply loaded, with the times of all."""
+        first = min(outcomes, key=lambda outcome: ("pending", "compiled", "loaded").index(outcome.status))
+        times = ("lock_wait", "lock_held", "compile_time", "load_time")
+        totals: Any = {name: sum(getattr(outcome, name) for outcome in outcomes) for name in times}
+        return first._replace(**totals)
 
     @classmethod
     def timed(cls, totals: Mapping[str, float], facts: Mapping[str, Any], key: str, path: str) -> "Outcome":

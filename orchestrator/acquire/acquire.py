@@ -13,6 +13,7 @@ from ..errors import CacheMiss, CompileError, CompilerMissing, Damaged, Unopenab
 from ..notation import first_broken
 from ..outcome import Outcome
 from ..timing.log import Timer, logger
+from . import verdicts
 from .executable import Executable
 from .lookup import Lookup, Match
 from .request import Request
@@ -28,7 +29,7 @@ def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executa
     match = lookup.find_loaded()
     if match and isinstance(match.source, Executable) and _passes_check(match.source, match, lookup, timer):
         return match.source, match, None
-    with timer.outcome() as facts:
+    with timer.outcome() as facts, verdicts.noting(lookup, facts):
         executable, match = _find_or_compile(lookup, timer, facts)
         if (match.bucket, match.recording) not in executable.recordings:
             executable.recordings.append((match.bucket, match.recording))

@@ -1,15 +1,16 @@
 """Tracing the drafts of an entry that could serve a call. Imported only on a miss."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .. import compiler
 from ..arguments.call import Shape, sizes_in
 from ..cache.store import digest
-from ..capture.dry_run import DryRun, forward_line, keeps_tensor
-from ..capture.replay import Escaped, Mismatch, Recording, TellsFreeSizes, replay
+from ..capture.dry_run import DryRun
+from ..capture.replay import Evidence, Mismatch, Recording, TellsFreeSizes, replay
 from ..details import Details
-from ..errors import CompileError
+from ..errors import CompileError, Obstacle
 from ..notation import first_broken
 from ..timing.log import logger
 from .lookup import Lookup
@@ -40,6 +41,7 @@ class Draft(NamedTuple):
 def drafts(lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
     """Drafts that cover the call, each with a dry run and its conditions. The last is for these very shapes."""
     request = lookup.request
+    level = logging.WARNING if request.config.dynamic else logging.INFO  # Only axes that the user freed are news.
     for shapes, hints in _plans(request):
         free = sizes_in(shapes, request.call.inputs) or []
         try:
@@ -49,7 +51,9 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
                 raise
             if hints == free:
                 lookup.trace(request.call.shapes, [])  # If this fails too, the free axes are not to blame.
-                logger.warning("compiling for these shapes only, since with free axes %s", error)
+                logger.log(
+                    level, "compiling for these shapes only, since with free axes %s", getattr(error, "reason", error)
+                )
             continue
         conditions = traced.graph.conditions
         if first_broken(conditions, free):
@@ -61,16 +65,22 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
             try:
                 observed = replay(request, recording, free)
             except TellsFreeSizes as mismatch:
-                logger.warning("compiling for these shapes only, since %s", mismatch)
+                logger.log(level, "compiling for these shapes only, since %s", mismatch)
                 continue
             except Mismatch as mismatch:
-                doubt = _doubt_after(mismatch, request, recording, traced.graph) if is_on_path else None
+                if is_on_path:
+                    _require_steady(mismatch, request, recording, traced)
+            except Obstacle as obstacle:
+                if hints:
+                    continue
+                obstacle.evidence = Evidence(traced.passes, False)
+                raise
         if not observed and not is_on_path:
             continue
         if doubt:
-            recording = recording._replace(passes=[], doubt=doubt)
+            recording = recording._replace(passes=[])
         if fixed := [index for index, size in enumerate(hints) if f"s{index} == {size}" in conditions]:
-            logger.warning("%s fixes a free axis, so each new size of it compiles again", forward_line(request.model))
+            logger.log(level, "%s fixes a free axis, so each new size of it compiles again", request.line)
         bucket = request.free_bucket if len(fixed) < len(hints) else request.exact_bucket
         key = lookup.key_for(traced.graph)
         draft = Draft(
@@ -102,17 +112,17 @@ def _plans(request: Request) -> Iterator[tuple[list[Shape], list[int]]]:
     yield request.call.shapes, []
 
 
-def _doubt_after(mismatch: Mismatch, request: Request, recording: Recording, graph: Any) -> str | None:
-    """Why replay refuses a recording in the very process that made it. None if a new process will accept it."""
+def _require_steady(mismatch: Mismatch, request: Request, recording: Recording, traced: Any) -> None:
+    """Replay refuses a recording in the very process that made it. That is right only if the trace filled a cache."""
     from ..capture.record import trace
 
     logger.debug("replay refuses a new recording: %s", mismatch)
-    if isinstance(mismatch, Escaped):
-        raise keeps_tensor(
-            f"the forward at {forward_line(request.model)}, or a hook,", "an object of its own"
-        ) from None
-    with compiler.exclusive():  # The first call may have filled a cache of its own, so compare two later ones.
+    with compiler.exclusive():
         second, third = (digest(trace(request, recording.shapes, recording.hints).graph) for _ in range(2))
-    if second != third:
-        raise CompileError(f"the forward does something else on each call, at {mismatch}") from None
-    return "it takes another path on placeholders" if second == digest(graph) else None
+    if second == third != digest(traced.graph):
+        return
+    place, _, difference = str(mismatch).partition(": ")
+    cause = "it does something else on each call" if second != third else "it can tell a stand-in from a real tensor"
+    obstacle = Obstacle(place if difference.startswith("cached") else request.line, f"{cause} ({difference})")
+    obstacle.evidence = Evidence([traced.evidence.passes[0][: mismatch.progress]], True)
+    raise obstacle

@@ -4,8 +4,7 @@ import base64
 import ctypes
 import functools
 import os
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,8 @@ from ..cache import targets
 from ..cache.store import Entry
 from ..compat import private
 from ..details import Details
-from ..errors import Damaged, IndexOutOfRange, RunError, Unopenable, UsageError
+from ..errors import Damaged, IndexOutOfRange, RunError, Unopenable
+from .autograd import differentiable_outputs
 
 _OMP_PAUSE_HARD = 2
 
@@ -49,11 +49,7 @@ class Executable:
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         """From the graph's inputs to the tensors that the model returns."""
-        if "backward" in self._libraries:
-            trainable = [tensors[at] for at, _ in self.details.gradients]
-            outputs = [*_Differentiable.apply(self, tensors, *trainable)]  # type: ignore[no-untyped-call]
-        else:
-            outputs = self.forward(tensors)
+        outputs = differentiable_outputs(self, tensors) if "backward" in self._libraries else self.forward(tensors)
         if self._returns is None:
             return outputs
         return [*map((outputs + tensors).__getitem__, self._returns)]
@@ -74,57 +70,8 @@ class Executable:
             with private.without_autocast():  # The casts are in the library already.
                 return self._libraries[role](tensors)
         except RuntimeError as error:
-            raise RunError(f"an operator in entry {self.key[:6]} failed: {error}") from error
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, executable: Executable, tensors: list[Tensor], *trainable: Tensor) -> tuple[Tensor, ...]:
-        details = executable.details
-        results = executable.forward(tensors)
-        outputs, saved = results[: details.output_count], results[details.output_count :]
-        # A saved view of an input has a version of its own, so the input is saved too, to notice a change.
-        # So are outputs that share memory, since autograd does not know that a change of one changes the other.
-        watched = [tensors[index] for index in details.saved_inputs] + [outputs[at] for at in details.shared]
-        ctx.save_for_backward(*saved, *watched)
-        ctx.inner = [weakref.ref(outputs[at]) for at in details.inner]
-        ctx.executable, ctx.strides = executable, [*map(Tensor.stride, saved)]
-        ctx.outputs = {at: (outputs[at].shape, outputs[at].dtype, outputs[at].device) for at in details.differentiable}
-        ctx.mark_non_differentiable(*(output for at, output in enumerate(outputs) if at not in ctx.outputs))
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UsageError("a compiled backward cannot be differentiated again; use the plain model for create_graph")
-        if any(private.awaits_gradient(output) for reference in ctx.inner if (output := reference()) is not None):
-            raise UsageError(
-                "an output from which another is computed has retain_grad() or a hook, but its gradient stays inside "
-                "the executable; use the plain model for that"
-            )
-        details = ctx.executable.details
-        saved = [*map(with_strides, ctx.saved_tensors, ctx.strides)]  # A hook may have packed them.
-        tangents, reached = [], set()
-        for (at, (shape, dtype, device)), sources in zip(ctx.outputs.items(), details.reaches, strict=True):
-            if (tangent := given[at]) is None:
-                tangents.append(torch.zeros(shape, dtype=dtype, device=device))
-            else:
-                tangents.append(tangent.contiguous())  # That of a sum has stride 0.
-                reached.update(sources)
-        gradients = zip(details.gradients, ctx.executable.run("backward", saved + tangents), strict=True)
-        # What feeds only unused outputs gets no gradient, as in eager: zeros would still bring weight decay.
-        return None, None, *(gradient if index in reached else None for (index, _), gradient in gradients)
-
-
-def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """`tensor`, or a copy of it that has `strides`."""
-    if tensor.stride() == tuple(strides):
-        return tensor
-    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    copy[distinct] = tensor[distinct]
-    return copy
+            message = str(error).partition("\nException raised from")[0]  # The rest is a backtrace of C++.
+            raise RunError(f"an operator in entry {self.key[:6]} failed: {message}") from None
 
 
 def _decode(content: str, shape: list[int], dtype: str) -> Tensor:

@@ -9,7 +9,7 @@ from .lookup import Lookup, shape_difference
 from .request import Request, differences
 from .revision import FIRST
 
-_NEARNESS = ("shapes", "code", "target", "evicted", "damaged", "system")
+_NEARNESS = ("shapes", "code", "target", "evicted", "damaged", "system", "wrong")
 _RECIPES_COMPARED = 64
 _DIFFERENCES_SHOWN = 3
 
@@ -42,6 +42,7 @@ def _samples(request: Request, recipes: list[str]) -> Iterator[tuple[str, Record
     cache = request.config.cache
     for recipe in recipes:
         for pointer in (pointer for bucket in cache.sub_buckets(recipe) for pointer in cache.pointers(bucket)):
-            with contextlib.suppress(Damaged):
-                yield pointer.key, Recording(*pointer.read())
-                break
+            with contextlib.suppress(Damaged, TypeError):  # A later release's recording may have other fields.
+                if not (recording := Recording(*pointer.read())).verdict:
+                    yield pointer.key, recording
+                    break

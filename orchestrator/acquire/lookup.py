@@ -9,7 +9,7 @@ from ..cache import targets
 from ..cache.store import Entry, Pointer
 from ..capture.dry_run import DryRun
 from ..capture.replay import Mismatch, Recording, replay
-from ..errors import Damaged, Unopenable
+from ..errors import Damaged, Obstacle, Unopenable
 from ..notation import first_broken
 from ..timing.log import Timer
 from .executable import Executable
@@ -47,7 +47,7 @@ class Lookup:
         self._timer = timer
         self._buckets = (request.exact_bucket, request.free_bucket)[: 1 if request.call.exact else 2]
         self._tried: set[tuple[Pointer, int]] = set()
-        self._unopenable: dict[str, str] = {}
+        self._passed_over: dict[str, Refusal] = {}
         self._traces: dict[str, Any] = {}
 
     def find_loaded(self) -> Match | None:
@@ -61,6 +61,8 @@ class Lookup:
         return None
 
     def find(self) -> Match | None:
+        """An executable that fits. If there is none, and a verdict says that there can be none, `Obstacle`."""
+        verdicts = []
         with self._timer.phase("lookup"):
             for bucket, pointer, stamp in self._untried():
                 self._tried.add((pointer, stamp))
@@ -69,10 +71,24 @@ class Lookup:
                 except Damaged as error:
                     self.refusals.append(Refusal("damaged", str(error), key=pointer.key))
                     continue
-                if match := self._try(bucket, pointer.target, pointer.key, recording):
+                if recording.verdict:
+                    verdicts.append((pointer, recording))
+                elif match := self._try(bucket, pointer.target, pointer.key, recording):
                     self._timer.key = match.source.key
                     return match
+            for pointer, recording in verdicts:
+                self._recall(pointer, recording)
         return None
+
+    def _recall(self, pointer: Pointer, recording: Recording) -> None:
+        """Replay runs at the verdict's own shapes, so one verdict holds for all."""
+        try:
+            replay(self.request, recording, [])
+        except Mismatch as mismatch:
+            self.refusals.append(Refusal("code", str(mismatch), mismatch.progress, pointer.key))
+        except Obstacle:
+            self.source(pointer.key)  # This marks the entry as used, and fetches one that only the remote has.
+            raise
 
     def has_news(self) -> bool:
         """Whether a candidate has come since `find`. This is all that a waiter does under the lock."""
@@ -80,17 +96,17 @@ class Lookup:
             self.remote.pull_pointers(bucket)
         return any(self._untried())
 
-    def pass_over(self, key: str, reason: str) -> None:
-        """Look past the entry `key` from now on, since this system cannot open it."""
-        if key in self._unopenable:  # Even the build for this kind of system fails to open, so no other would do.
+    def pass_over(self, key: str, reason: str, cause: str = "system") -> None:
+        """Look past the entry `key` from now on, since this system cannot open it or it has been found wrong."""
+        if key in self._passed_over:  # Even the build for this kind of system fails to open, so no other would do.
             raise Unopenable(f"entry {key[:6]}: {reason}")
-        self._unopenable[key] = reason
-        self.refusals.append(Refusal("system", reason, key=key))
+        self._passed_over[key] = Refusal(cause, reason)
+        self.refusals.append(Refusal(cause, reason, key=key))
 
     def key_for(self, graph: Any) -> str:
         """The key under which this process should find or build `graph`."""
         usual, for_this_system = self.request.keys_of(graph, self.request.target)
-        return for_this_system if usual in self._unopenable else usual
+        return for_this_system if usual in self._passed_over else usual
 
     def source(self, key: str) -> Entry | Executable | None:
         cache = self.request.config.cache
@@ -132,8 +148,8 @@ class Lookup:
 
     def _examine(self, bucket: str, target: str, key: str, recording: Recording) -> Match | Refusal:
         request = self.request
-        if key in self._unopenable:
-            return Refusal("system", self._unopenable[key])
+        if key in self._passed_over:
+            return self._passed_over[key]
         if request.config.target != "native" and target != request.target:
             return Refusal("target", f"target: cached {target}, asked for {request.target}")
         if request.config.target == "native" and targets.rank(target, request.host) is None:
@@ -164,7 +180,7 @@ def shape_difference(recording: Recording, request: Request) -> str:
     def show(shape: Iterable[int | str]) -> str:
         return f"({', '.join(map(str, shape))})"
 
-    triples = [*zip(request.call.names, recording.shapes, request.wanted, strict=True)]
+    triples = [*zip(request.call.names, recording.shapes, request.required, strict=True)]
     differing = [f"input `{name}`: cached {show(old)}, got {show(new)}" for name, old, new in triples if old != new]
     return "; ".join(differing[:3]) or "the inputs' strides differ, or two axes that must agree do not"
 
@@ -173,7 +189,7 @@ def _frees_enough(recording: Recording, request: Request) -> bool:
     """With `dynamic`, an entry for these very shapes will do only if nothing better could be built."""
     return recording.wanted == request.wanted or all(
         type(cached) is str or type(wanted) is int
-        for shapes in zip(recording.shapes, request.wanted, strict=True)
+        for shapes in zip(recording.shapes, request.required, strict=True)
         for cached, wanted in zip(*shapes, strict=True)
     )
 

@@ -5,19 +5,18 @@ import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import settings
-from ..arguments import tree
 from ..arguments.call import Call, Dynamic, Shape, check_dynamic
 from ..cache import targets
 from ..cache.store import Cache, digest
-from ..capture.forward import Forward, autocast_dtypes
+from ..capture.forward import Entry, Forward, autocast_dtypes
 from ..compat import private
-from ..errors import UsageError
+from ..errors import Unsupported, UsageError
 from ..notation import name_of
 from .revision import REVISION
 
@@ -33,34 +32,42 @@ class Config(NamedTuple):
     dynamic: Dynamic
     target: str
     options: dict[str, Any]
+    frees_axes: Literal["on change", "always", "never"] = "never"
+    """What becomes of the axes that `dynamic` does not name."""
+    fullgraph: bool = True
 
     @classmethod
     def checked(
         cls,
         cache_dir: settings.PathLike | None,
         on_miss: str | None,
-        dynamic: Dynamic | None,
+        dynamic: Dynamic | bool | None,
         target: str,
         options: dict[str, Any] | None,
+        fullgraph: bool = True,
     ) -> "Config":
-        check_dynamic(dynamic or {})
+        frees_axes: Any = "always" if dynamic is True else "never" if dynamic is False else "on change"
+        dynamic = {} if dynamic is None or isinstance(dynamic, bool) else dynamic
+        check_dynamic(dynamic)
         targets.split(target)
         try:
             options = json.loads(json.dumps(dict(options or {})))
         except (TypeError, ValueError):
             raise UsageError(f"options is {options!r}; expected Inductor's names with plain values") from None
-        axes = {name: dict(labels) for name, labels in (dynamic or {}).items()}
+        axes = {name: dict(labels) for name, labels in dynamic.items()}
         on_miss = settings.on_miss(on_miss)
-        return cls(Cache(cache_dir), "eager" if settings.environment("COLLECT") else on_miss, axes, target, options)
+        if settings.environment("COLLECT"):
+            on_miss = "eager"
+        return cls(Cache(cache_dir), on_miss, axes, target, options, frees_axes, bool(fullgraph))
 
 
 class Request(Forward):
     def __init__(
-        self, model: nn.Module, config: Config, call: Call, update: "Update | None" = None, hooks: bool = True
+        self, model: nn.Module, config: Config, call: Call, update: "Update | None" = None, entry: Entry = "call"
     ) -> None:
         modules = dict(model.named_modules(remove_duplicate=False))
         weights = dict(_weights(modules))
-        super().__init__(model, call, _device([*call.inputs, *weights.values()], config.target), update, hooks)
+        super().__init__(model, call, _device([*call.inputs, *weights.values()], config.target), update, entry)
         self.config = config
         self.host = host_of(self.device, config.target)
         self.target = targets.resolve(config.target, self.host)
@@ -72,6 +79,8 @@ class Request(Forward):
         """What decides the library, beside the graph and the target."""
         # A number or a string counts only if the model uses it, which is for replay to see.
         inputs = {f"input `{path}`": text for path, text in call.signature(self.describe, values=False).items()}
+        orders = zip(call.names, call.orders, strict=True)
+        inputs |= {f"input `{name}`'s axes in memory": str(order) for name, order in orders if order}
         self.parts = self.build | self._modes(modules) | inputs | self._weights(weights)
         """The recipe: all that can be read without running anything. It is stored, so that a miss can be explained."""
         self.family = digest(type(model).__name__)
@@ -80,7 +89,14 @@ class Request(Forward):
         self.exact_bucket = f"{self.recipe}/{digest([call.shapes, layouts])}"
         self.free_bucket = f"{self.recipe}/{digest('free')}"
         self.wanted = call.free_shapes(config.dynamic) if config.dynamic and not call.exact else call.shapes
-        """The shapes, with the axes that `dynamic` frees."""
+        """The shapes to build for, with their free axes."""
+        self.required = self.wanted
+        """The shapes with only the axes that the user has freed. An entry that is less free is no hit."""
+
+    def also_free(self, axes: Dynamic) -> None:
+        """Build with these axes free too. The user's own labels win."""
+        if axes:
+            self.wanted = self.call.free_shapes(axes, self.config.dynamic)
 
     @property
     def lock(self) -> str:
@@ -118,7 +134,8 @@ class Request(Forward):
             "signature": call.signature(plain_description),
             "inputs": [(name, name_of(tensor.dtype)) for name, tensor in zip(call.names, call.inputs, strict=True)],
             "strides": [tensor.stride() for tensor in call.inputs] if call.exact else None,
-            "has_boxes": any(type(part) is not int and part[0] == tree.BOX for _, part in call.parts),
+            "has_boxes": bool(call.box_types()),
+            "orders": call.orders,
             "autocast": self.parts["autocast"],
         }
 
@@ -137,7 +154,7 @@ class Request(Forward):
         first_names: dict[int, str] = {}
         for name, weight in weights.items():
             if nn.parameter.is_lazy(weight):
-                raise UsageError(f"`{name}` belongs to a lazy module; call the plain model once to initialise it")
+                raise Unsupported(f"`{name}` belongs to a lazy module; call the plain model once to initialise it")
             first = first_names.setdefault(id(weight), name)
             parts[f"weight `{name}`"] = (
                 f"{self.describe(weight)} {[*weight.shape]}" if first == name else f"tied to `{first}`"
@@ -192,7 +209,7 @@ def _weights(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Tensor]]:
 def _device(tensors: list[Tensor], target: str) -> torch.device:
     gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
     if len(gpus) > 1:
-        raise UsageError("the model and its inputs span several GPUs; compile the part on each by itself")
+        raise Unsupported("the model and its inputs span several GPUs; compile the part on each by itself")
     if targets.split(target)[1] and not gpus:
         if not any(tensor.is_meta for tensor in tensors) or not torch.cuda.is_available():
             raise UsageError(f"target {target!r} needs a GPU, and a model that is on it or on the meta device")

@@ -14,6 +14,7 @@ _PACKAGE = Path(__file__).parents[1]
 # The rest of the package only finds, stores, guards and calls what these have made.
 _FOLDERS = ("arguments", "capture", "compat", "compiler")
 _FILES = (
+    "acquire/autograd.py",
     "acquire/build.py",
     "acquire/draft.py",
     "acquire/executable.py",

@@ -29,7 +29,7 @@ class Generating(CompiledModule):
         for value in kwargs.values() if _generating.get() else ():
             if isinstance(value, cache_utils.DynamicCache):  # Its keyword differs between releases.
                 _drop_windows(value)
-        return self._engine(args, kwargs)
+        return super().__call__(*args, **kwargs)
 
 
 def _drop_windows(cache: Any) -> None:

@@ -10,7 +10,10 @@ from .. import settings
 from ..acquire.request import Config
 from ..arguments.call import Dynamic
 from ..dispatch.engine import Engine
+from ..dispatch.split import Split
 from ..outcome import Outcome
+
+_SLOTS = ("_orchestrate_split", "_engine", "_orchestrate_call")
 
 
 def compile(
@@ -18,7 +21,8 @@ def compile(
     *,
     cache_dir: settings.PathLike | None = None,
     on_miss: str | None = None,
-    dynamic: Dynamic | None = None,
+    fullgraph: bool = False,
+    dynamic: Dynamic | bool | None = None,
     target: str = "native",
     options: dict[str, Any] | None = None,
 ) -> "CompiledModule":
@@ -28,11 +32,14 @@ def compile(
         cache_dir: Default: `ORCHESTRATE_CACHE_DIR`, or else `orchestrate` in the XDG cache directory.
         on_miss: "compile", "error" (raise `CacheMiss`) or "eager" (answer from `model` while a worker compiles).
             Default: `ORCHESTRATE_ON_MISS`, or else "compile".
-        dynamic: The arguments' free axes, as in `{"ids": {0: "batch", 1: "seq"}}`.
+        fullgraph: Raise `CompileError` where the forward cannot be one executable. By default it then runs plainly,
+            and its children are compiled.
+        dynamic: The arguments' free axes, as in `{"ids": {0: "batch", 1: "seq"}}`. Any other axis becomes free once
+            its size has changed. True frees all from the first call, and False none.
         target: The hardware to build for. With "native", any entry that this machine can run is a hit.
         options: Settings of `torch._inductor.config`, by name.
     """
-    return _wrap(unwrap(model), Config.checked(cache_dir, on_miss, dynamic, target, options))
+    return _wrap(unwrap(model), Config.checked(cache_dir, on_miss, dynamic, target, options, fullgraph))
 
 
 class Executables:
@@ -44,18 +51,13 @@ class Executables:
     @property
     def outcomes(self) -> list[Outcome]:
         """One for each executable acquired so far."""
-        return [*self._engine.outcomes]
-
-    @property  # Unlike a method, a property wins over an attribute of the model that has its name.
-    def close(self) -> Callable[[], None]:
-        """Free the executables. The model is untouched, and a later call loads them again."""
-        return self._engine.close
+        return [*self._engine.holdings.outcomes]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.close()
+        self.close()  # type: ignore[attr-defined]
 
 
 class CompiledModule(Executables, nn.Module):
@@ -65,6 +67,9 @@ class CompiledModule(Executables, nn.Module):
     `generate`, reach the executable when they call `self`.
     """
 
+    _orchestrate_split: Split
+    _orchestrate_call: Callable[..., Any]
+
     def __init_subclass__(cls) -> None:
         """The model's class may register or check its subclasses, and this is none of its business."""
 
@@ -73,16 +78,16 @@ class CompiledModule(Executables, nn.Module):
         return cls.__bases__[-1](*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._engine(args, kwargs)
+        return self._orchestrate_call(args, kwargs, "call")
 
     @property
     def forward(self) -> Callable[..., Any]:
-        engine, plain = self._engine, self._engine.model.forward
+        engine, call, plain = self._engine, self._orchestrate_call, self._engine.model.forward
 
         @functools.wraps(plain)  # `generate` reads its signature.
         def forward(*args: Any, **kwargs: Any) -> Any:
             is_wrapped = engine.model.forward != plain  # Then this is the wrapper's call of the original.
-            return plain(*args, **kwargs) if is_wrapped else engine(args, kwargs, hooks=False)
+            return plain(*args, **kwargs) if is_wrapped else call(args, kwargs, "forward")
 
         return forward
 
@@ -90,17 +95,22 @@ class CompiledModule(Executables, nn.Module):
     def forward(self, replacement: Callable[..., Any]) -> None:
         self._engine.model.forward = replacement
 
+    @property  # Unlike a method, a property wins over an attribute of the model that has its name.
+    def close(self) -> Callable[[], None]:
+        """Free the executables. The model is untouched, and a later call loads them again."""
+        return self._orchestrate_split.close
+
     @property
     def prepare(self) -> Callable[..., Outcome]:
         """Load or compile the executable for these arguments, without running it or changing any state."""
-        return lambda *args, **kwargs: self._engine.prepare(args, kwargs)
+        return lambda *args, **kwargs: self._orchestrate_split.prepare(args, kwargs)
 
     @property
     def export(self) -> Callable[..., None]:
         """`export(destination, weights=True)` writes one file that `load` runs without the model's code."""
         from ..export.write import export
 
-        return functools.partial(export, self._engine)
+        return functools.partial(export, self._orchestrate_split)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _wrap, (self._engine.model, self._engine.config)
@@ -111,10 +121,11 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def _wrap(model: nn.Module, config: Config) -> CompiledModule:
-    engine = Engine(model, config)
+    split = Split(model, config)
     module: CompiledModule = object.__new__(_compiled_class(type(model)))  # type: ignore[arg-type]
     object.__setattr__(module, "__dict__", model.__dict__)
-    object.__setattr__(module, "_engine", engine)
+    for name, value in zip(_SLOTS, (split, split.root.engine, split.root.call), strict=True):
+        object.__setattr__(module, name, value)
     return module
 
 
@@ -125,4 +136,4 @@ def _compiled_class(kind: Any) -> Any:
         from .generation import Generating
 
         bases = (Generating, kind)
-    return type(kind)(kind.__name__, bases, {"__slots__": ("_engine",), "__module__": kind.__module__})
+    return type(kind)(kind.__name__, bases, {"__slots__": _SLOTS, "__module__": kind.__module__})

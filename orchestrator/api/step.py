@@ -9,8 +9,9 @@ from .. import settings
 from ..acquire.request import Config
 from ..arguments import tree
 from ..arguments.call import Dynamic, build_arguments, outline_arguments
+from ..dispatch.binding import Binding
 from ..dispatch.engine import Engine
-from ..errors import UsageError
+from ..errors import CompileError, UsageError
 from ..outcome import Outcome
 from .module import Executables, unwrap
 from .update import Update
@@ -24,7 +25,7 @@ def compile_step(
     iterations: int = 1,
     cache_dir: settings.PathLike | None = None,
     on_miss: str | None = None,
-    dynamic: Dynamic | None = None,
+    dynamic: Dynamic | bool | None = None,
     target: str = "native",
     options: dict[str, Any] | None = None,
 ) -> "CompiledStep":
@@ -55,14 +56,15 @@ class CompiledStep(Executables):
     def __init__(self, model: nn.Module, config: Config, update: Update, iterations: int) -> None:
         self._engine = Engine(model, config, update)
         self._update = update
+        self._untraceable: set[Any] = set()
         self._count = iterations * update.accumulate
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outline, leaves = outline_arguments(args, kwargs)
         batches = self._split(leaves.tensors)
-        binding = self._engine.find(self._engine.kind(outline), batches[0])
+        binding = self._engine.find(self._engine.kind(outline), batches[0], leaves.boxes)
         if not binding or binding.executable.is_promise:
-            binding = self._engine.resolve(binding, *build_arguments(outline, batches[0])[:2])
+            binding = self._resolve(binding, outline, batches[0])
         if not binding:
             return self.plain(*args, **kwargs)
         run = self._update.begin([binding.plan.captured[index] for index in binding.executable.details.updated])
@@ -100,6 +102,21 @@ class CompiledStep(Executables):
         leaves = tree.Leaves()
         returned = leaves.outline(result)
         return tree.Builder([tensor.detach() for tensor in leaves.tensors]).build(returned)
+
+    def _resolve(self, found: Binding | None, outline: tree.Outline, batch: list[Tensor]) -> Binding | None:
+        """A step needs one graph. But with `on_miss="eager"` a failure is told once, and the plain step goes on."""
+        kind = self._engine.kind(outline)
+        try:
+            if kind not in self._untraceable:
+                return self._engine.resolve(found, *build_arguments(outline, batch)[:2])
+        except CompileError as error:
+            if self._engine.config.on_miss != "eager":
+                raise
+            from ..acquire.background import report_failure
+
+            self._untraceable.add(kind)
+            report_failure(type(self._engine.model).__name__, str(error))
+        return None
 
     def _split(self, tensors: list[Tensor]) -> list[list[Tensor]]:
         count = self._count

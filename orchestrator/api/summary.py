@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.jit import ScriptModule
 
 from ..arguments import tree
@@ -96,13 +96,11 @@ def _shapes(value: Any) -> Shapes:
 
 
 class _Copyable(tree.Leaves):
-    """Puts the plain model for a compiled one. Copies nothing with a finalizer, which would close what both share."""
+    """Puts the plain model for a compiled one."""
 
     def outline(self, value: Any) -> tree.Outline:
         if isinstance(value, nn.Module):
             value = unwrap(value)
-        elif hasattr(type(value), "__del__") and not isinstance(value, Tensor):
-            return tree.OPAQUE, tree.Identity(value)
         return super().outline(value)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
-from ..acquire.executable import with_strides
+from ..acquire.autograd import with_strides
 from ..compat import private
 from ..errors import UsageError
 

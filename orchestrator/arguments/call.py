@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import private
-from ..errors import UsageError
-from . import tree
+from ..errors import Unsupported, UnsupportedMode, UsageError
+from . import layouts, tree
 
 Dynamic = Mapping[str, Mapping[int, str]]
 Shape = list[int | str]
@@ -20,7 +20,10 @@ Shape = list[int | str]
 def outline_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tree.Outline, tree.Leaves]:
     """This runs on every call."""
     leaves = tree.Leaves()
-    return ((*map(leaves.outline, (*args, *kwargs.values())),), (*kwargs,)), leaves
+    try:
+        return ((*map(leaves.outline, (*args, *kwargs.values())),), (*kwargs,)), leaves
+    except RecursionError:
+        raise Unsupported("an argument is nested too deeply for an executable to take it apart") from None
 
 
 def build_arguments(outline: tree.Outline, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
@@ -36,7 +39,7 @@ class Call:
     """The inputs are the distinct tensors among the arguments, sorted by name.
 
     So an executable does not care whether they came by position or by keyword, or in which order. Unless `exact`, each
-    is taken to be contiguous, and is copied if it is not.
+    is taken to be dense, with its axes in the order that they have, and is copied if it is not.
     """
 
     def __init__(
@@ -62,10 +65,19 @@ class Call:
         self.inputs = [leaves.tensors[index] for index in self.order]
         for name, tensor in zip(self.names, self.inputs, strict=True):
             require_plain(tensor, f"input `{name}`")
+        self.orders = [None if exact else layouts.order_of(tensor) for tensor in self.inputs]
+        """For each input, the order of its axes in memory."""
 
     @property
     def shapes(self) -> list[Shape]:
         return [[*tensor.shape] for tensor in self.inputs]
+
+    def is_dense(self, inputs: Sequence[Tensor]) -> bool:
+        return all(map(layouts.is_dense, inputs, self.orders))
+
+    def laid_out(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The inputs as a library takes them."""
+        return [*inputs] if self.exact else [*map(layouts.made_dense, inputs, self.orders)]
 
     def signature(self, describe: Callable[[Tensor], str], values: bool = True) -> dict[str, str]:
         """What is at each path, but for sizes. A string appears as its fingerprint, or without `values` as its type."""
@@ -94,15 +106,18 @@ class Call:
         found = [part for _, part in self.parts if type(part) is not int and part[0] == tag]
         return [part[1].value if tag == tree.OPAQUE else part[2] for part in found]
 
+    def box_types(self) -> list[type]:
+        return [part[1] for _, part in self.parts if type(part) is not int and part[0] == tree.BOX]
+
     def rebuild(self, inputs: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
         """Fresh arguments around other inputs."""
         return build_arguments(self.outline, [tensor for _, tensor in sorted(zip(self.order, inputs, strict=True))])
 
-    def free_shapes(self, dynamic: Dynamic) -> list[Shape]:
+    def free_shapes(self, *dynamic: Dynamic) -> list[Shape]:
         """The shapes, with a symbol for each label in `dynamic`. A name stands for every tensor inside it."""
         shapes = self.shapes
         labels: dict[tuple[int, int], str] = {}
-        for name, axes in dynamic.items():
+        for name, axes in (item for each in dynamic for item in each.items()):
             inside = [part for path, part in self.parts if path == name or path.startswith((f"{name}[", f"{name}."))]
             if not inside and name not in self.parameters:
                 known = ", ".join(dict.fromkeys([*self.names, *filter(str.isidentifier, self.parameters)]))
@@ -137,24 +152,26 @@ def check_dynamic(dynamic: Any) -> None:
         and all(type(axis) is int and isinstance(label, str) for axis, label in axes.items())
         for name, axes in dynamic.items()
     ):
-        raise UsageError(f"dynamic is {dynamic!r}; expected names with their axes, as {{'ids': {{0: 'batch'}}}}")
+        raise UsageError(
+            f"dynamic is {dynamic!r}; expected True, False, or names with their axes, as {{'ids': {{0: 'batch'}}}}"
+        )
 
 
 def require_plain(tensor: Tensor, what: str) -> None:
     """A library reads memory as it lies, so anything that gives a tensor another meaning is refused."""
     if type(tensor) not in (Tensor, nn.Parameter):
-        raise UsageError(f"{what} is a {type(tensor).__name__}; tensor subclasses cannot be compiled")
+        raise Unsupported(f"{what} is a {type(tensor).__name__}; tensor subclasses cannot be compiled")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise UsageError(f"{what} is sparse, nested or quantized; only dense tensors can be compiled")
+        raise Unsupported(f"{what} is sparse, nested or quantized; only dense tensors can be compiled")
     if tensor.is_conj() or tensor.is_neg():
-        raise UsageError(f"{what} is a lazy conjugate or negation; pass it through resolve_conj() and resolve_neg()")
+        raise Unsupported(f"{what} is a lazy conjugate or negation; pass it through resolve_conj() and resolve_neg()")
     if tensor.device.type not in ("cpu", "cuda", "meta"):
-        raise UsageError(f"{what} is on {tensor.device}; only the CPU and CUDA are supported")
+        raise Unsupported(f"{what} is on {tensor.device}; only the CPU and CUDA are supported")
 
 
 def require_no_foreign_modes() -> None:
     if modes := private.foreign_modes():
-        raise UsageError(f"an executable cannot run under {modes[0]}; use the plain model there")
+        raise UnsupportedMode(f"an executable cannot run under {modes[0]}; use the plain model there")
 
 
 def fingerprint(content: str | bytes) -> str:

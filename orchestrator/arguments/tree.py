@@ -172,5 +172,7 @@ def _slots(kind: Any) -> tuple[str, ...] | None:
     slots: list[str] = copyreg._slotnames(kind)  # type: ignore[attr-defined]
     if issubclass(kind, defaultdict):
         return ("default_factory", *slots)
+    if hasattr(kind, "__del__"):  # A copy would close what both share as it is dropped.
+        return None
     is_plain = kind.__new__ is object.__new__ and kind is not object and not issubclass(kind, Callable)  # type: ignore[arg-type]
     return tuple(slots) if is_plain or _base(kind) is not object else None

@@ -12,7 +12,10 @@ the same function, so a step's text must hold all that can change its result. Te
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +23,13 @@ import torch
 from torch import Tensor
 
 from ..arguments import tree
-from ..arguments.call import fingerprint, require_plain
-from ..compat import private
+from ..arguments.call import Shape, fingerprint, require_plain
+from ..arguments.layouts import dense_strides
+from ..compat import private, purity
+from ..guards import origins
+from ..guards.effects import Halt
+from ..guards.reach import Reach
+from . import interrupts
 from .forward import Forward, autocast_dtypes
 
 SIZE_SLOT = "\0"
@@ -60,6 +68,12 @@ _READS |= {
 _READS |= {"sym_not", "sym_ite", "_record_function_enter_new", "_record_function_exit", *SIZE_READS, *LAYOUT_READS}
 _BY_REPR = {type(None), bool, int, float, complex, range, type(...), torch.dtype, torch.layout, torch.memory_format}
 
+# Python turns a comparison round if its right side is of a subclass, as a fake tensor is and a placeholder is not. So a
+# step always names the stand-in first.
+_MIRRORS = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+_MIRRORED = {
+    f"Tensor.{form % name}": f"Tensor.{form % mirror}" for name, mirror in _MIRRORS.items() for form in ("%s", "__%s__")
+}
 _TENSOR_NAME = re.compile(r"\b([ctw]\d+)\b(<[^>]*>)?")
 
 
@@ -76,10 +90,7 @@ class Function(NamedTuple):
     short_name: str
     is_torchs: bool
     """Whether its body is fixed by the torch build. Replay cannot see inside a call."""
-
-
-class Stop(BaseException):
-    """Ends a forward early. It is no `Exception`, so that the model's own handlers let it pass."""
+    is_custom_operator: bool = False
 
 
 class Interceptor(torch.overrides.TorchFunctionMode):
@@ -93,8 +104,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         self.captured: list[Tensor] = []
         self.consulted: dict[int, Tensor] = {}
         """The tensors from outside that the forward touched at all, if only for their shape."""
-        self.known: Collection[int] = ()
-        """The ids of those that the model or its code held before."""
+        self.reach: Reach
+        """What the model and its code held before. The dry run sets it."""
         self.constants: list[Tensor] = []
         self.reads_layout = False
         self.doubt: str | None = None
@@ -106,9 +117,12 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         self._tensors: dict[str, Tensor] = {}
         self._counts = {"c": 0, "t": 0}
         self._sizes: list[Any] = []
+        self._attention_switches = [(read, read()) for read in purity.ATTENTION_SWITCHES]
+        self._has_attended = False
         self._computations: list[tuple[str, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        interrupts.deliver()
         function = _identify(func)
         kwargs = kwargs or {}
         if function.is_torchs and function.short_name in _READS:
@@ -118,16 +132,26 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             return self._read(function.short_name, func, args, kwargs)
         if function.short_name == "requires_grad" and (source := self._source_of(args[0])) is not None:
             return source.requires_grad
-        if not function.is_torchs:
-            self.doubt = f"it calls {function.name}, whose body replay cannot see"
         try:
-            return self._step(function, self._text(function.name, args, kwargs), func, args, kwargs)
+            self._vet(function, func)
+            name, named = function.name, args
+            if (
+                name in _MIRRORED
+                and len(args) == 2
+                and isinstance(args[1], Tensor)
+                and self._is_stand_in(args[1]) > self._is_stand_in(args[0])
+            ):
+                name, named = _MIRRORED[name], args[::-1]
+            return self._step(function, self._text(name, named, kwargs), func, args, kwargs)
         except BaseException as error:
             self.failure = self.failure or error
             raise
 
     def finish(self, outputs: list[Tensor], loss: Tensor | None) -> None:
         """The last step: which tensors the forward returned."""
+        for tensor in (*self.inputs, *outputs):
+            if id(tensor) not in self.reach.seen and (names := purity.attributes_put_on(tensor)):
+                raise Halt(None, f"it puts the attribute `{min(names)}` on a tensor, which an executable cannot repeat")
         self._finish(self._text("return", outputs, {} if loss is None else {"loss": loss}), outputs, loss)
 
     def computation(self, constants: Sequence[Tensor] = ()) -> list[str]:
@@ -159,6 +183,34 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         """Whether `tensor` depends on an input or a weight, and so has no real value during this pass."""
         raise NotImplementedError
 
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether `tensor` was made in this pass from no input or weight, and so has its real value."""
+        raise NotImplementedError
+
+    def _vet(self, function: Function, func: Any) -> None:
+        """A step's text stands for all that the call does, so what the text leaves out must be known or guarded."""
+        notes = self.reach.notes
+        if function.is_custom_operator:
+            for overload in purity.overloads_of(func):
+                notes.note_reading(purity.definitions_of(overload))
+                if purity.is_decomposed(overload):
+                    self.doubt = f"it calls {function.name}, whose body replay cannot see"
+            if torch.is_grad_enabled():
+                self.doubt = f"it calls {function.name}, whose backward replay cannot see"
+        elif not function.is_torchs:
+            raise Halt(self._place(), f"it calls {function.name}, which hands its work to a torch function mode")
+        elif type(func) is FunctionType and (replaced := self.reach.note_body(func)):
+            raise Halt(self._place(), f"it calls {function.name}, inside which `{replaced}` has been replaced")
+        if "attention" in function.name and not self._has_attended:
+            self._has_attended = True
+            notes.readings += self._attention_switches
+
+    def _is_stand_in(self, tensor: Tensor) -> bool:
+        return self._names.get(id(tensor), "w")[0] in "t`"
+
+    def _place(self) -> str | None:
+        return origins.users_line(traceback.walk_stack(sys._getframe()))
+
     def _read(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
@@ -172,6 +224,12 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         self.inputs = stand_ins
         for name, stand_in in zip(self.call.names, stand_ins, strict=True):
             self._bind(stand_in, f"`{name}`")
+
+    def _input_strides(self, shapes: list[Shape]) -> list[Any]:
+        """For each stand-in. None means contiguous."""
+        if self.call.exact:
+            return [None if tensor.is_contiguous() else tensor.stride() for tensor in self.call.inputs]
+        return [order and dense_strides(shape, order) for shape, order in zip(shapes, self.call.orders, strict=True)]
 
     def _bind(self, tensor: Tensor, name: str) -> str:
         self._names[id(tensor)] = name
@@ -208,7 +266,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         notes = [self.forward.describe(tensor), str([*tensor.shape])]
         if not tensor.is_contiguous():
             notes.append(f"strides {tensor.stride()}")
-        if id(tensor) not in self.known:
+        if id(tensor) not in self.reach.seen:
             notes.append("unnamed")
         if self.forward.update:
             notes.append(str(self.forward.update.rule_of(tensor)))
@@ -282,14 +340,7 @@ def _modes(name: str) -> str:
     if private.function_mode_count() and (device := torch.get_default_device().type) != "cpu":
         text += f" default {device}"
     if "attention" in name:
-        cuda = torch.backends.cuda  # These switches govern the CPU too.
-        kernels: Any = (
-            cuda.flash_sdp_enabled,
-            cuda.mem_efficient_sdp_enabled,
-            cuda.math_sdp_enabled,
-            cuda.cudnn_sdp_enabled,
-        )
-        text += f" kernels {''.join(str(int(enabled())) for enabled in kernels)}"
+        text += f" kernels {''.join(str(int(enabled())) for enabled in purity.ATTENTION_SWITCHES)}"
     return text
 
 
@@ -297,7 +348,9 @@ def _modes(name: str) -> str:
 def _identify(func: Any) -> Function:
     if isinstance(func, private.Operator):
         namespace, short_name = str(func).split(".")[:2]
-        return Function(str(func), short_name, namespace in ("aten", "prims", "profiler"))
+        is_torchs = namespace in ("aten", "prims", "profiler")
+        name = str(func) if is_torchs else purity.declaration_of(func)
+        return Function(name, short_name, is_torchs, is_custom_operator=not is_torchs)
     name = func.__name__
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(func.__self__, "fget", func.__self__).__name__

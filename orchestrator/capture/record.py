@@ -9,25 +9,29 @@ import torch
 from torch import Tensor
 
 from ..arguments.call import Shape
-from ..compat import private
+from ..compat import private, purity
 from ..compiler.graph import Graph
 from ..compiler.trace import gradients, optimizers
 from ..compiler.trace.tracer import DATA_DEPENDENT, Tracer, Untraceable
-from ..errors import CompileError, Error
+from ..errors import Error, Obstacle
 from ..guards import origins
 from ..notation import name_of
-from .dry_run import PARTS_HINT, DryRun, dry_run
+from .dry_run import DryRun, dry_run
 from .forward import Forward
 from .intercept import RUN, Function, Interceptor, Step, replace, tensors_in
+from .replay import Evidence
 
 # These read a tensor's memory without asking the dispatcher, which on a fake tensor can be a signal.
 _RAW = ("numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_", "map2_")
+_MARKS = ("requires_grad_", "set requires_grad", "detach_", "register_hook", "set grad", "share_memory_")
 _REFUSED = {
     "set data": "assigns `.data`; use `copy_`",
     "backward": "calls backward(); use torch.autograd.grad or orchestrator.compile_step",
     "Tensor.grad.__get__": "reads a gradient; use torch.autograd.grad",
-    "data_ptr": "asks for a tensor's address",
-    **dict.fromkeys(_RAW, "needs the values in a tensor"),
+    **dict.fromkeys(("data_ptr", "untyped_storage", "storage", "storage_offset"), "asks where a tensor lies in memory"),
+    **dict.fromkeys(("grad_fn", "is_leaf", "_version", "_base", "is_inference"), "asks how a tensor came about"),
+    **dict.fromkeys(("retain_grad", "register_post_accumulate_grad_hook"), "asks for a gradient to be kept"),
+    **dict.fromkeys((*_RAW, "__repr__", "__format__"), "needs the values in a tensor"),
 }
 
 
@@ -38,24 +42,32 @@ class Traced(NamedTuple):
     doubt: str | None
     path: list[str]
     """The conditions under which the model's Python goes this way. The run holds only where they do."""
+    evidence: Evidence
+    """For a verdict, should the graph fail to build."""
 
 
 def trace(forward: Forward, shapes: list[Shape], hints: list[int]) -> Traced:
     """Trace with the inputs at `shapes`, taking the path that the free sizes `hints` lead to."""
     recorders: list[Recorder] = []
 
-    def listen(again: bool) -> Recorder:
+    def intercept(is_second: bool) -> Recorder:
         recorders.append(Recorder(forward, shapes, Tracer(hints, forward.device)))
         return recorders[-1]
 
     try:
-        run = dry_run(forward, listen)
+        run = dry_run(forward, intercept)
+    except Obstacle as obstacle:
+        # Replay meets such an obstacle too, if it can get that far.
+        is_sure = not any(recorder.doubt or recorder.has_halted for recorder in recorders)
+        obstacle.evidence = Evidence([each.steps for each in recorders], False) if is_sure else recorders[0].evidence()
+        raise
     except Error:
         raise
     except Exception as error:
-        raise CompileError(_explain(error, recorders[-1].place if recorders else None)) from error
+        raise _obstacle(error, forward, recorders) from error
+    first = recorders[0]
     doubt = next((recorder.doubt for recorder in recorders if recorder.doubt), None)
-    return Traced(recorders[0].graph, run, [recorder.steps for recorder in recorders], doubt, recorders[0].path)
+    return Traced(first.graph, run, [recorder.steps for recorder in recorders], doubt, first.path, first.evidence())
 
 
 class Recorder(Interceptor):
@@ -70,8 +82,15 @@ class Recorder(Interceptor):
         self.place: str | None = None
         """The user's line at which a call failed."""
         self._tracer = tracer
-        pairs = zip(self.call.inputs, shapes, strict=True)
-        self._stand_in_for_inputs([tracer.input(tensor, shape, self.call.exact) for tensor, shape in pairs])
+        self.has_failed = self.has_halted = False
+        """Whether a torch call has raised an error, or has halted the forward."""
+        self._sure_steps: list[Step] = []
+        inputs = zip(self.call.inputs, shapes, self._input_strides(shapes), strict=True)
+        self._stand_in_for_inputs([tracer.input(tensor, shape, False, strides) for tensor, shape, strides in inputs])
+
+    def evidence(self) -> Evidence:
+        """The steps that replay can follow, to the one that failed or to the first that is in doubt."""
+        return Evidence([self._sure_steps], True)
 
     def __enter__(self) -> "Recorder":
         self._tracer.start()
@@ -87,6 +106,7 @@ class Recorder(Interceptor):
             try:
                 return super().__torch_function__(func, types, args, kwargs)
             except Exception:
+                self.has_failed = True
                 self.place = self.place or origins.users_line(traceback.walk_stack(sys._getframe()))
                 raise
 
@@ -95,6 +115,14 @@ class Recorder(Interceptor):
 
     def is_computed(self, tensor: Tensor) -> bool:
         return self._tracer.is_computed(tensor)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return self._tracer.is_constant(tensor)
+
+    def _note_sure(self, step: Step) -> None:
+        """`step` is about to be made, so it has no answer yet."""
+        if not (self.doubt or self._tracer.doubt or self.has_failed):
+            self._sure_steps[-1:] = [*self.steps[-1:], step]
 
     def _capture(self, tensor: Tensor) -> str:
         if self._tracer.is_fake(tensor):  # Made where the function mode could not see.
@@ -111,17 +139,22 @@ class Recorder(Interceptor):
     def _step(self, function: Function, text: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tracer = self._tracer
         expressions = [*map(self.size_text, self._sizes)]
+        self._note_sure(Step(text, expressions, None))
         given = [*tensors_in((args, kwargs))]
         constant = not expressions and all(map(tracer.is_constant, given))
         if not constant and (refusal := _REFUSED.get(function.name) or _REFUSED.get(function.short_name)):
             raise Untraceable(f"it {refusal}")
+        if function.short_name in _MARKS and self._marks_a_real_tensor(function, args, kwargs):
+            raise Untraceable(
+                f"it changes an input or a weight with {function.name}, which an executable cannot repeat"
+            )
         if not private.forward_grad_is_on():
             tracer.check_function_arguments(given)
         layouts = [*map(tracer.layout_of, given)]
         fake_args, fake_kwargs = replace((args, kwargs), Tensor, tracer.twin)
         mark, was_traced = tracer.mark(), function.short_name not in _RAW
         try:
-            fake: Any = func(*fake_args, **fake_kwargs) if was_traced else None
+            fake: Any = tracer.picks.call(func, fake_args, fake_kwargs) if was_traced else None
         except Exception as error:
             if not constant or tracer.drew_since(mark) or isinstance(error, Untraceable):
                 raise
@@ -144,9 +177,16 @@ class Recorder(Interceptor):
         self._note_computation(text)
         return result
 
+    def _marks_a_real_tensor(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Such a call would change only the twin, and leave the caller's tensor as it was."""
+        source = self._source_of(args[0])
+        if source is None or "requires_grad" not in function.short_name:
+            return source is not None
+        return bool(source.requires_grad != (*args[1:], *kwargs.values(), True)[0])
+
     def _run_constant(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], was_traced: bool) -> Any:
         """Where the call could not be traced, the graph must learn in another way all that it did."""
-        with self._tracer.paused():
+        with self._tracer.paused(), purity.as_eager_dispatches():
             if was_traced:
                 return func(*args, **kwargs)
             state, before = torch.get_rng_state(), [(tensor, tensor.clone()) for tensor in tensors_in((args, kwargs))]
@@ -173,6 +213,12 @@ class Recorder(Interceptor):
         return "value", result
 
     def _finish(self, text: str, outputs: list[Tensor], loss: Tensor | None) -> None:
+        self._note_sure(Step(text, [], None))
+        self.has_failed = self.has_halted = True  # Replay does nothing of what follows, so it could not fail here.
+        self._trace_the_end(text, outputs, loss)
+        self.has_failed = self.has_halted = False
+
+    def _trace_the_end(self, text: str, outputs: list[Tensor], loss: Tensor | None) -> None:
         self.steps.append(Step(text, [], None))
         self._note_computation(text)
         tracer = self._tracer
@@ -180,6 +226,7 @@ class Recorder(Interceptor):
         with tracer.running(), tracer.inside_a_call("grad", follow=True):
             outputs = [*map(tracer.twin, outputs)]
             extras = {}
+            gradients.require_no_gradient_in_writes(tracer)
             if self.forward.update and loss is not None:
                 extras = optimizers.trace_update(tracer, tracer.twin(loss), self.forward.update.rule_of)
             elif torch.is_grad_enabled():
@@ -191,19 +238,24 @@ class Recorder(Interceptor):
         self.path = tracer.symbols.path()
         self.captured = tracer.captured
         self.consulted |= {id(tensor): tensor for tensor in self.captured}
+        if "gradients" in self.graph.extras:
+            gradients.require_no_views_of_inputs(self.graph)
         for index in self.graph.exposed:
             position = index - len(self.inputs)
-            if 0 <= position < len(self.captured) and id(self.captured[position]) not in self.known:
+            if 0 <= position < len(self.captured) and id(self.captured[position]) not in self.reach.seen:
                 raise Untraceable(
                     "it changes or returns a tensor that neither the model holds nor a torch function made, "
                     "such as one from torch.from_numpy or torch.FloatTensor; clone that tensor first"
                 )
 
 
-def _explain(error: Exception, place: str | None) -> str:
-    place = place or origins.users_line(reversed([*traceback.walk_tb(error.__traceback__)]))
+def _obstacle(error: Exception, forward: Forward, recorders: list[Recorder]) -> Obstacle:
+    place = recorders[-1].place or origins.users_line(reversed([*traceback.walk_tb(error.__traceback__)]))
     if isinstance(error, DATA_DEPENDENT):
         cause = "it needs the values in a tensor, to branch on or for a shape"
     else:
         cause = str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}"
-    return f"{place} cannot be traced: {cause}. Change that line, {PARTS_HINT}"
+    obstacle = Obstacle(place or forward.line, cause, not isinstance(error, (*DATA_DEPENDENT, Untraceable)))
+    if recorders[-1].has_failed:  # An error in the forward's own Python is not tied to any step.
+        obstacle.evidence = recorders[0].evidence()
+    return obstacle

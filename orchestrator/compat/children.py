@@ -9,7 +9,14 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
+
+from .releases import essential
+
+with essential():
+    _dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+    _hooks_on_saved_tensors = torch._C._autograd._top_saved_tensors_default_hooks
 
 Router = Callable[[nn.Module], Callable[..., Any] | None]
 """Gives what to call for a module, or None to call it as usual."""
@@ -25,13 +32,16 @@ _thread = _Thread()
 
 class _AskTheThread:
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Callable[..., Any] | None:
+        if torch.compiler.is_dynamo_compiling():
+            return None
         router = _thread.router
-        return None if router is None or module is None else router(module)
+        # Inside the user's own torch.compile, Dynamo would try to compile the router.
+        return None if router is None or module is None or _dynamo_callback() else router(module)
 
 
-def call_routed(router: Router, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_routed(router: Router | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `function`, and have `router` decide about each module that it calls."""
-    if vars(nn.Module)["_compiled_call_impl"] is None:
+    if router and vars(nn.Module)["_compiled_call_impl"] is None:
         nn.Module._compiled_call_impl = _AskTheThread()  # type: ignore[assignment]
     outer, _thread.router = _thread.router, router
     try:
@@ -43,6 +53,12 @@ def call_routed(router: Router, function: Callable[..., Any], args: Any, kwargs:
 def past_the_router(module: nn.Module) -> Callable[..., Any]:
     """What a router gives in order to run the module's own hooks and forward after all."""
     return module._call_impl
+
+
+def will_be_recomputed() -> bool:
+    """Whether this is inside an activation checkpoint. Its second run is not routed, and must save the same tensors."""
+    hooks = torch.is_grad_enabled() and _hooks_on_saved_tensors(False)
+    return bool(hooks) and "checkpoint" in str(getattr(hooks[0], "__module__", ""))  # type: ignore[index]
 
 
 @contextlib.contextmanager

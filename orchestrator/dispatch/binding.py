@@ -1,17 +1,26 @@
 """A binding ties an executable to a live model for one kind of call, and guards every such call."""
 
+import copy
+import functools
 from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..acquire.executable import Executable
-from ..arguments import tree
+from ..acquire.lookup import Match
+from ..acquire.request import Request
+from ..arguments import layouts, tree
 from ..arguments.call import Call, Shape, sizes_in
 from ..capture.dry_run import Assignment
-from ..compat import private
-from ..errors import UsageError
-from ..guards.snapshot import Snapshot
+from ..capture.intercept import tensors_in
+from ..compat import compiling, private, purity
+from ..errors import Unsupported, UnsupportedMode, UsageError
+from ..guards import bytecode, origins
+from ..guards.arguments import ArgumentGuard
+from ..guards.effects import Write
+from ..guards.snapshot import Notes, Snapshot
 from ..notation import conjunction, evaluate
 
 
@@ -25,28 +34,42 @@ class Plan(NamedTuple):
     result: tree.Outline
     updates: list[tuple[int, tree.Outline]]
     assignments: Sequence[Assignment] = ()
+    writes: Sequence[Write] = ()
+
+
+class Watch(NamedTuple):
+    """What a binding watches of a live model. An export has no model, and so has the defaults."""
+
+    snapshots: Sequence[Snapshot] = (Snapshot(Notes()),)
+    """The model's Python. Where the forward assigns constants, there is one from before that and one from after."""
+    consulted: list[Tensor] | None = None
+    """All the tensors of the model that the forward touched, if only for their shapes."""
+    arguments: ArgumentGuard = ArgumentGuard()
+    codes: Sequence[CodeType] = ()
+    """The user's functions that the forward ran."""
 
 
 class Binding:
     """Its methods take the tensors in the order of the arguments' outline.
 
-    `snapshot` watches the model's Python, and `consulted` are all the tensors of the model that it touched. A buffer
-    that the forward assigns is another tensor on each call, so it is looked up each time.
+    A buffer that the forward assigns is another tensor on each call, so it is looked up each time.
     """
 
-    def __init__(
-        self, executable: Executable, call: Call, plan: Plan, snapshot: Snapshot, consulted: list[Tensor]
-    ) -> None:
-        self.executable, self.plan, self.snapshot = executable, plan, snapshot
+    def __init__(self, executable: Executable, call: Call, plan: Plan, watch: Watch | None = None) -> None:
+        self.executable, self.plan = executable, plan
+        self.snapshots, consulted, self.arguments, self._codes = watch or Watch()
+        consulted = plan.captured if consulted is None else consulted
         self.captured = _following(plan.captured, plan.assignments)
         self._consulted = _following(consulted, plan.assignments)
         self.is_free = any(type(size) is str for shape in plan.shapes for size in shape)
         self.listing: dict[str, Any] = {}
         """How an export recognises such a call."""
-        self._order = call.order
-        self._result, self._updates = plan.result, plan.updates
-        self._shapes, self._covers = plan.shapes, conjunction(dict.fromkeys(plan.conditions))
-        self._exact = call.exact
+        self.doubt: object = None
+        """Why every process must trace the model to find this executable."""
+        self._order, self._exact, self._orders = call.order, call.exact, call.orders
+        self._keeps_orders = watch is not None  # An export has no other executable to turn to, so it copies.
+        self._is_usually_laid_out = not any(call.orders)
+        self._covers = conjunction(dict.fromkeys(plan.conditions))
         # A copy of an input would not do where the model can tell, or changes it, or returns part of it.
         self._needs_layout = plan.reads_layout or any(at < len(call.inputs) for at in executable.details.exposed)
         self._inputs_fit = private.tensor_guard(call.inputs, geometry=call.exact)
@@ -54,53 +77,97 @@ class Binding:
         self._addresses = {*map(_address, plan.captured)} if executable.mutated else None
         self._obstacle = _obstacle(executable, call.inputs + plan.captured)
 
-    def accepts(self, tensors: list[Tensor]) -> bool:
+    def accepts(self, tensors: list[Tensor], boxes: Sequence[Any] = ()) -> bool:
         """The outline and the modes, and the shapes unless some are free, have been compared already."""
         inputs = [*map(tensors.__getitem__, self._order)]
         if not self._inputs_fit(*inputs) or (self.is_free and not self.covers(inputs)):
             return False
-        return self.is_current() and self.can_lay_out(inputs)
+        return self.can_lay_out(inputs) and self.is_current() and not self.arguments.objection(tensors, boxes)
 
     def is_current(self) -> bool:
         """Whether the model is as it was."""
-        return self.snapshot.holds() and self._weights_fit(*self._consulted)
+        return any(map(Snapshot.holds, self.snapshots)) and self._weights_fit(*self._consulted)
 
     def covers(self, inputs: list[Tensor]) -> bool:
-        return (free := sizes_in(self._shapes, inputs)) is not None and bool(evaluate(self._covers, free))
+        return (free := sizes_in(self.plan.shapes, inputs)) is not None and bool(evaluate(self._covers, free))
 
     def can_lay_out(self, inputs: list[Tensor]) -> bool:
-        return self._exact or not self._needs_layout or all(map(Tensor.is_contiguous, inputs))
+        if self._exact or (self._is_usually_laid_out and all(map(Tensor.is_contiguous, inputs))):
+            return True
+        if self._keeps_orders and [*map(layouts.order_of, inputs)] != self._orders:
+            return False
+        return not self._needs_layout or all(map(layouts.is_dense, inputs, self._orders))
+
+    def may_catch_errors(self) -> bool:
+        return any(map(bytecode.may_catch, self._codes))
 
     def run(self, tensors: list[Tensor], state: Sequence[Tensor] = ()) -> list[Tensor]:
         if self._obstacle:
-            raise UsageError(self._obstacle)
-        executable = self.executable
+            raise copy.copy(self._obstacle)
+        executable, plan = self.executable, self.plan
         inputs = [*map(tensors.__getitem__, self._order)]
         if self._addresses is not None:
             addresses = {*map(_address, inputs)}
-            may_overlap = (
-                len(addresses) < len(inputs) or not addresses.isdisjoint(self._addresses) or self.plan.assignments
-            )
+            may_overlap = len(addresses) < len(inputs) or not addresses.isdisjoint(self._addresses) or plan.assignments
             if may_overlap and (obstacle := _obstacle(executable, [*inputs, *self.captured])):
-                raise UsageError(obstacle)
-        laid_out = inputs if self._exact else map(Tensor.contiguous, inputs)
+                raise obstacle
+        laid_out = inputs if self._exact else map(layouts.made_dense, inputs, self._orders)
         outputs = executable([*laid_out, *self.captured, *state, *executable.constants])
-        for table, name, _, output in self.plan.assignments:
+        for table, name, _, output in plan.assignments:
             table[name] = outputs[output]
+        for write in plan.writes:
+            write.apply()
         return outputs
 
     def rebuild(self, outputs: list[Tensor], leaves: tree.Leaves) -> Any:
         """The model's result. Boxes among the arguments are changed as the model changes them."""
-        if type(self._result) is int and not self._updates:
-            return outputs[self._result]
+        if type(self.plan.result) is int and not self.plan.updates:
+            return outputs[self.plan.result]
 
         def size(expression: str) -> Any:
-            return evaluate(expression, sizes_in(self._shapes, [leaves.tensors[at] for at in self._order]) or [])
+            return evaluate(expression, sizes_in(self.plan.shapes, [leaves.tensors[at] for at in self._order]) or [])
 
         builder = tree.Builder(outputs, leaves.boxes, size)
-        for index, outline in self._updates:
+        for index, outline in self.plan.updates:
             builder.fill(leaves.boxes[index], outline)
-        return builder.build(self._result)
+        return builder.build(self.plan.result)
+
+
+def make_binding(executable: Executable, request: Request, match: Match, known: Iterable[Snapshot]) -> Binding:
+    """Tie `executable` to the model as the dry run found it. One of the `known` snapshots is used if it will do."""
+    run, call = match.run, request.call
+    interceptor, assignments = run.interceptor, run.assignments
+    snapshots = []
+    for reach in filter(None, (run.reach, run.reach_after_writes)):
+        notes = reach.notes
+        # A buffer that is held elsewhere too stays watched, since after this call the two will be different tensors.
+        if all(notes.count(assignment.old) == 1 for assignment in assignments):
+            for table in {id(assignment.table): assignment.table for assignment in assignments}.values():
+                notes.leave_out(table, [each.name for each in assignments if each.table is table])
+        # The executable makes its own copy of a table that the forward assigns, and would miss a change to the model's.
+        for constant in tensors_in([write.new for write in run.writes]):
+            notes.note_reading(functools.partial(purity.version_of, constant))
+        snapshots.append(Snapshot(notes))
+    snapshots[0] = next((other for other in known if other.can_stand_for(snapshots[0])), snapshots[0])
+    codes = [
+        code
+        for code in run.reach.entered.values()
+        if origins.is_users(code) and not code.co_filename.endswith(compiling.PASSES_THE_QUESTION_ON)
+    ]
+    watch = Watch(snapshots, [*interceptor.consulted.values()], ArgumentGuard(run.reach, call.box_types()), codes)
+    plan = Plan(
+        match.recording.shapes,
+        match.conditions,
+        interceptor.reads_layout,
+        interceptor.captured,
+        run.result,
+        run.updates,
+        assignments,
+        run.writes,
+    )
+    binding = Binding(executable, call, plan, watch)
+    binding.listing, binding.doubt = request.listing(), match.recording.doubt
+    return binding
 
 
 class _Following:
@@ -118,12 +185,14 @@ def _following(tensors: list[Tensor], assignments: Sequence[Assignment]) -> Iter
     return _Following(tensors, assignments) if assignments else tensors
 
 
-def _obstacle(executable: Executable, tensors: list[Tensor]) -> str | None:
+def _obstacle(executable: Executable, tensors: list[Tensor]) -> UsageError | None:
     """Why an executable that could be prepared cannot be called."""
     if not executable.is_runnable:
-        return f"this machine cannot run target {executable.target}; it can only prepare it"
+        return UsageError(f"this machine cannot run target {executable.target}; it can only prepare it")
     if any(tensor.is_meta for tensor in tensors):
-        return "a tensor on the meta device holds no data; such a model can be prepared, but not called"
+        return UnsupportedMode(
+            "a tensor on the meta device holds no data, so an executable can be prepared but not run"
+        )
     by_address: dict[int, list[int]] = {}
     for index, tensor in enumerate(tensors if executable.mutated else ()):
         by_address.setdefault(_address(tensor), []).append(index)
@@ -132,7 +201,7 @@ def _obstacle(executable: Executable, tensors: list[Tensor]) -> str | None:
             other != index and _overlap(tensors[index], tensors[other])
             for other in by_address[_address(tensors[index])]
         ):
-            return "the model changes a tensor in place that overlaps another of its inputs or weights; pass a clone"
+            return Unsupported("it changes a tensor in place that overlaps another input or a weight; pass a clone")
     return None
 
 

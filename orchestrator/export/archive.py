@@ -26,7 +26,7 @@ from ..errors import UsageError
 from ..files import replacing
 from ..notation import name_of
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "model.orchestrate"
 """Of an export in a directory."""
 LISTING, WEIGHTS, CONSTANTS = "export.json", "weights.safetensors", "constants.safetensors"

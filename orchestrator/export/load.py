@@ -15,7 +15,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..acquire.executable import Executable, with_strides
+from ..acquire.autograd import with_strides
+from ..acquire.executable import Executable
 from ..acquire.request import differences, host_of, plain_description, torch_build
 from ..arguments.call import Call, outline_arguments, require_no_foreign_modes
 from ..cache import targets
@@ -24,7 +25,6 @@ from ..capture.forward import autocast_dtypes
 from ..compat import private
 from ..dispatch.binding import Binding, Plan
 from ..errors import CacheError, CacheMiss, Damaged, UsageError
-from ..guards.snapshot import Notes, Snapshot
 from ..notation import name_of
 from . import archive
 
@@ -32,7 +32,6 @@ Weights = Mapping[str, Tensor] | archive.File
 _ENTRY_MEMBER = re.compile(f"entries/{DIGEST}/{FILE_NAME}")
 _LARGEST_LISTING = 1 << 28
 _MAX_BINDINGS = 1024
-_NOTHING_TO_WATCH = Snapshot(Notes())
 
 
 def load(source: archive.File, *, weights: Weights | None = None) -> "LoadedModel":
@@ -154,13 +153,14 @@ class LoadedModel:
         reasons: list[list[str]] = []
         for program in sorted(self._listing["programs"], key=lambda program: program["autocast"] != autocast_dtypes()):
             call = Call(self._listing["parameters"], args, kwargs, exact=program["strides"] is not None)
+            call.orders = program.get("orders") or [None] * len(call.inputs)  # In format 1 all are contiguous.
             found = differences(program["signature"], call.signature(plain_description))
             if not found:
                 captured = [self._tensors[name] for name in program["captured"]]
                 shapes = [shape for _, _, shape in program["inputs"]]
                 result = archive.decode_outline(program["result"])
                 plan = Plan(shapes, program["conditions"], program["reads_layout"], captured, result, [])
-                binding = Binding(self._executables[program["key"]], call, plan, _NOTHING_TO_WATCH, captured)
+                binding = Binding(self._executables[program["key"]], call, plan)
                 strides = [[*tensor.stride()] for tensor in call.inputs] if call.exact else None
                 if not binding.covers(call.inputs):
                     limits = f" with {' and '.join(program['conditions'])}" if program["conditions"] else ""
@@ -192,9 +192,9 @@ def _read_listing(members: zipfile.ZipFile) -> dict[str, Any]:
     if sum(member.file_size for member in members.infolist()) > size:
         raise Damaged("the export's members are larger than the export")
     listing: dict[str, Any] = json.loads(members.read(archive.LISTING))
-    if listing["format"] != archive.FORMAT:
+    if listing["format"] not in range(1, archive.FORMAT + 1):
         raise CacheError(
-            f"the export has format {listing['format']}, and this Orchestrate reads {archive.FORMAT}; upgrade it"
+            f"the export has format {listing['format']}, and this Orchestrate reads up to {archive.FORMAT}; upgrade it"
         )
     if listing["torch"] != torch_build():
         raise CacheError(

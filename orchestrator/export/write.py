@@ -12,18 +12,21 @@ from ..arguments import tree
 from ..arguments.call import parameter_names
 from ..cache.store import ENTRY_FILE, Entry, read_entry
 from ..dispatch.binding import Binding
-from ..dispatch.engine import Engine
-from ..errors import CacheError, Damaged, UsageError
+from ..dispatch.split import Split
+from ..errors import CacheError, CompileError, Damaged, UsageError
 from . import archive
 
 
-def export(engine: Engine, destination: archive.File, weights: bool = True) -> None:
+def export(split: Split, destination: archive.File, weights: bool = True) -> None:
     """Write the inference executables that fit the model as it is now, to a file, a directory or a buffer.
 
     Without `weights`, what `state_dict()` has is left out, and is given to `load` instead.
     """
+    engine = split.root.engine
     bindings = [binding for binding in engine.bindings() if _is_for_inference(binding) and binding.is_current()]
     if not bindings:
+        for doubt in split.root.doubts.values():
+            raise CompileError(f"an export needs one graph, but {doubt.reason}")
         raise UsageError(
             "there is nothing to export: call or prepare the model, as it is now, under torch.no_grad() first"
         )

@@ -1,8 +1,72 @@
-"""The names that a function's code reads and writes. `dis` would be ten times slower."""
+"""What each line of a function reads and writes, as far as its bytecode tells.
 
-import opcode
-from collections.abc import Iterator
+A trace function is told that a line is about to run, but not on which objects. So this follows the instructions as the
+interpreter would, with expressions such as `self.history[key]` in place of values. `places` then finds the objects.
+Decoding takes about a millisecond for a long function, so the quick tests come first and rule most functions out.
+"""
+
+import dis
+import functools
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from types import CodeType
+from typing import Any, Literal, NamedTuple
+
+
+class Expression(NamedTuple):
+    """How a value is reached. `kind` says what `name` and `of` mean."""
+
+    kind: Literal["variable", "global", "constant", "attribute", "item", "call", "new", "unknown"]
+    name: Any = None
+    """The name of a variable, global or attribute, a constant's value, or an item's key as an expression."""
+    of: "Expression | None" = None
+    """What the attribute or item belongs to, or what is called."""
+    arguments: "tuple[Expression, ...]" = ()
+
+
+class Use(NamedTuple):
+    """One thing that a line does. "update" is an operator such as `+=`, which may change its left side in place."""
+
+    action: Literal["read", "call", "write", "update"]
+    target: Expression
+    is_cumulative: bool = False
+    """Whether a write stores the result of such an operator, and so differs each time."""
+
+
+UNKNOWN = Expression("unknown")
+_NEW = Expression("new")
+_UPDATED = Expression("new", "updated")
+
+_WRITES = {"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_ONLY_POPS = (
+    "POP_",
+    "JUMP",
+    "NOP",
+    "NOT_TAKEN",
+    "EXTENDED_ARG",
+    "KW_NAMES",
+    "GET_ITER",
+    "END_FOR",
+    "RESUME",
+    "DELETE_",
+)
+_ONLY_POPS_TOO = ("LIST_", "SET_", "DICT_", "MAP_ADD", "MAKE_CELL", "COPY_FREE_VARS")
+_NO_WAY_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+
+
+def _is_update(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
+
+
+def _spellings_of_updates() -> list[bytes]:
+    """The bytes of the in-place operators that containers have, in this release of Python."""
+    code = compile("a += b; a -= b; a *= b; a |= b; a &= b; a ^= b", "", "exec")
+    return [code.co_code[each.offset : each.offset + 2] for each in dis.get_instructions(code) if _is_update(each)]
+
+
+_UPDATE_BYTES = _spellings_of_updates()
 
 
 def mentioned(code: CodeType) -> set[str]:
@@ -10,20 +74,16 @@ def mentioned(code: CodeType) -> set[str]:
     return {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
 
 
-def globals_used(code: CodeType) -> list[str]:
-    loaded = [code.co_names[index >> 1] for index in _arguments(code, "LOAD_GLOBAL")]
-    return [*dict.fromkeys(loaded + _names(code, "STORE_GLOBAL"))]
+def has(code: CodeType, *operations: str) -> bool:
+    present = code.co_code[::2]
+    return any(dis.opmap[name] in present for name in operations if name in dis.opmap)
 
 
-def imported(code: CodeType) -> list[str]:
-    return _names(code, "IMPORT_NAME")
-
-
-def may_write(code: CodeType, name: str) -> bool:
-    """Whether it can assign or delete an attribute, a global or a closure's variable of that name."""
-    if "setattr" in code.co_names or (name in code.co_freevars and [*_arguments(code, "STORE_DEREF")]):
+def may_write(code: CodeType) -> bool:
+    """False only if it assigns nothing but its own variables. It may still call something that writes."""
+    if has(code, *_WRITES) or (code.co_freevars and has(code, "STORE_DEREF", "DELETE_DEREF")):
         return True
-    return any(name in _names(code, operation) for operation in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL"))
+    return any(map(code.co_code.__contains__, _UPDATE_BYTES))
 
 
 def may_test_for_int(code: CodeType) -> bool:
@@ -31,13 +91,143 @@ def may_test_for_int(code: CodeType) -> bool:
     return ("isinstance" in names or "type" in names) and ("int" in names or "Integral" in names or "Number" in names)
 
 
-def _names(code: CodeType, operation: str) -> list[str]:
-    return [code.co_names[index] for index in _arguments(code, operation)]
+def may_catch(code: CodeType) -> bool:
+    """Whether it has an `except` clause, or `contextlib.suppress`. A `finally` or a `with` lets an error pass."""
+    operations = [instruction.opname for instruction in dis.get_instructions(code)]
+    has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in pairwise(operations)
+    return has_bare_except or "CHECK_EXC_MATCH" in operations or "suppress" in code.co_names
 
 
-def _arguments(code: CodeType, operation: str) -> Iterator[int]:
-    instructions = code.co_code
-    operations, at = instructions[::2], -1
-    while (at := operations.find(opcode.opmap[operation], at + 1)) >= 0:
-        high = instructions[2 * at - 1] if operations[at - 1] == opcode.EXTENDED_ARG else 0
-        yield high << 8 | instructions[2 * at + 1]
+def checksum(codes: Iterable[CodeType]) -> int:
+    """It changes with what these functions do, and not with their comments, files or line numbers."""
+    constants = (str, int, float, bool)
+    parts = {(code.co_code, code.co_names, *(c for c in code.co_consts if type(c) in constants)) for code in codes}
+    return zlib.crc32(repr(sorted(map(repr, parts))).encode(errors="backslashreplace"))
+
+
+@functools.lru_cache(maxsize=4096)
+def uses_by_line(code: CodeType) -> dict[int, list[Use]]:
+    reader, found = _Reader(code), defaultdict(list)
+    for instruction in dis.get_instructions(code):
+        line = instruction.positions and instruction.positions.lineno
+        for use in reader.step(instruction, line):
+            found[line or 0].append(use)
+    return dict(found)
+
+
+class _Reader:
+    """The interpreter's stack, of expressions."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+        self._stack: list[Expression] = []
+        self._arrivals: dict[int, list[Expression]] = {}  # The stack with which a jump lands at each offset.
+        self._falls_through = True
+        self._line: int | None = None
+        # A variable has the value that it had when its line began, unless that line has assigned it.
+        self._assigned: dict[str, Expression] = {}
+
+    def step(self, instruction: dis.Instruction, line: int | None) -> list[Use]:
+        if line and line != self._line:
+            self._line, self._assigned = line, {}
+        self._arrive(instruction.offset)
+        if instruction.opcode in dis.hasjrel:
+            effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
+            self._join(instruction.argval, self._stack[: len(self._stack) + effect] + [UNKNOWN] * effect)
+        self._falls_through = not instruction.opname.startswith(_NO_WAY_ON)
+        return [*self._run(instruction)]
+
+    def _arrive(self, offset: int) -> None:
+        if self._falls_through and offset in self._arrivals:
+            self._join(offset, self._stack)
+        self._stack = self._arrivals.pop(offset, self._stack if self._falls_through else [])
+
+    def _join(self, offset: int, stack: list[Expression]) -> None:
+        other = self._arrivals.get(offset, stack)
+        pairs = zip(reversed(stack), reversed(other), strict=False)
+        self._arrivals[offset] = [first if first == second else UNKNOWN for first, second in pairs][::-1]
+
+    def _pop(self) -> Expression:
+        """A handler of exceptions starts with a stack that is not known."""
+        return self._stack.pop() if self._stack else UNKNOWN
+
+    def _pop_many(self, count: int) -> list[Expression]:
+        return [self._pop() for _ in range(count)][::-1]
+
+    def _run(self, instruction: dis.Instruction) -> Iterator[Use]:
+        name, argument, stack = instruction.opname, instruction.argval, self._stack
+        if name == "PRECALL":  # Python 3.11 counts the arguments off here, and the CALL that follows takes them.
+            return
+        effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        if name.startswith(("LOAD_FAST", "STORE_FAST", "LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF")):
+            yield from self._move_variables(name, argument if type(argument) is tuple else (argument,))
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            stack.append(Expression("constant", argument))
+        elif name == "LOAD_GLOBAL":  # Before a call it pushes a second slot, in an order that differs by release.
+            stack += [Expression("global", argument)] * effect
+            yield Use("read", stack[-1])
+        elif name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+            owner = self._pop()
+            stack += [Expression("attribute", argument, owner)] * (1 + effect)
+            yield Use("read", stack[-1])
+        elif name == "LOAD_SUPER_ATTR":
+            owner = Expression("call", None, Expression("global", "super"))
+            self._pop_many(3)
+            stack += [Expression("attribute", argument, owner)] * (3 + effect)
+            yield Use("read", stack[-1])
+        elif name == "PUSH_NULL":
+            stack.append(Expression("constant"))
+        elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
+            owner, key = self._pop_many(2)
+            stack.append(Expression("item", key, owner))
+        elif name == "BINARY_SLICE":
+            stack.append(Expression("item", UNKNOWN, self._pop_many(3)[0]))
+        elif name == "FOR_ITER":
+            stack.append(Expression("item", UNKNOWN, stack[-1] if stack else UNKNOWN))
+        elif name == "UNPACK_SEQUENCE":
+            stack += [Expression("item", UNKNOWN, self._pop())] * argument
+        elif name in ("CALL", "CALL_KW"):
+            first, second, *arguments = self._pop_many(argument + 2 + (name == "CALL_KW"))
+            stack.append(Expression("call", None, second if first.kind == "constant" else first, (*arguments,)))
+            yield Use("call", stack[-1])
+        elif name == "COPY":
+            stack += (top := self._pop_many(argument)) + top[:1]
+        elif name == "SWAP":
+            lowest, *middle, highest = self._pop_many(argument)
+            stack += [highest, *middle, lowest]
+        elif name in _WRITES:
+            yield self._write(name, argument)
+        elif _is_update(instruction):
+            yield Use("update", self._pop_many(2)[0])
+            stack.append(_UPDATED)
+        elif name.startswith(_ONLY_POPS + _ONLY_POPS_TOO):
+            self._pop_many(-effect)
+        else:
+            self._pop_many(1 - effect)
+            is_new = name.startswith(("BUILD_", "BINARY_OP", "UNARY_", "COMPARE_OP", "FORMAT_"))
+            stack += [_NEW if is_new else UNKNOWN] * max(effect, 1)
+
+    def _move_variables(self, operation: str, names: tuple[str, ...]) -> Iterator[Use]:
+        """From Python 3.13 one instruction can move two, as `STORE_FAST_LOAD_FAST` does."""
+        verbs = [word for word in operation.split("_") if word in ("LOAD", "STORE", "DELETE")]
+        for verb, name in zip(verbs, names, strict=True):
+            variable = Expression("variable", name)
+            if verb == "LOAD":
+                self._stack.append(self._assigned.get(name, variable))
+                yield Use("read", variable)
+                continue
+            self._assigned[name] = self._pop() if verb == "STORE" else UNKNOWN
+            if name in self._code.co_freevars:
+                yield Use("write", variable)
+
+    def _write(self, operation: str, name: str) -> Use:
+        if operation.endswith("GLOBAL"):
+            target = Expression("global", name)
+        elif operation.endswith("ATTR"):
+            target = Expression("attribute", name, self._pop())
+        elif operation == "STORE_SLICE":
+            target = Expression("item", UNKNOWN, self._pop_many(3)[0])
+        else:
+            owner, key = self._pop_many(2)
+            target = Expression("item", key, owner)
+        return Use("write", target, operation.startswith("STORE") and self._pop() == _UPDATED)

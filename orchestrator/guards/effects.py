@@ -1,93 +1,199 @@
-"""A forward's side effects: what differs from a `Reach`'s notes, and how to put it back."""
+"""A dry run's answer to side effects: stop before they happen, or note the few that an executable can repeat.
 
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
-from operator import is_
+Two kinds can be repeated. A buffer may be assigned a tensor like the one that it holds, which makes that tensor an
+output. And an attribute, a global or an entry of a dict may be assigned a value that depends on no input, as a table
+that is built on first use is. Anything else halts the dry run before it is done, so there is nothing to undo.
+"""
+
+import threading
+import traceback
+from collections.abc import Callable, Iterator, MutableMapping
+from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
+from torch import Tensor, nn
 
-from . import bytecode, origins
-from .reach import ATOMS, Reach
-from .snapshot import ABSENT, read_field, views
+from ..compat import private, purity
+from . import origins
+from .natives import ATOMS
+from .reach import Reach
+from .snapshot import ABSENT
+from .tracker import Tracker
 
-_TABLE_WRITERS = ("register_", "add_module", "__delattr__")
+
+class Stop(BaseException):
+    """Ends a forward early. It is no `Exception`, so that the model's own handlers let it pass."""
 
 
-class Change(NamedTuple):
+class Halt(Stop):
+    """The forward is about to do what no executable can."""
+
+    def __init__(self, place: str | None, cause: str) -> None:
+        self.place, self.cause = place, cause
+
+
+class Write(NamedTuple):
+    """An assignment that each call repeats. `ABSENT` stands for no entry."""
+
+    namespace: dict[Any, Any]
+    key: Any
     name: str
-    """The attribute, global or variable that changed, or that holds the container that did."""
-    new: list[Any]
-    undo: Callable[[], Any]
-    matters: bool = True
-    """False where a value was replaced by an equal one."""
+    """For messages."""
+    old: Any
+    new: Any = ABSENT
+
+    def apply(self) -> None:
+        _put(self.namespace, self.key, self.new)
+
+    def undo(self) -> None:
+        if self.namespace.get(self.key, ABSENT) is self.new:  # Otherwise another thread has written since.
+            _put(self.namespace, self.key, self.old)
+
+    def changes_anything(self) -> bool:
+        return not _equal(self.old, self.new)
 
 
-def changes(reach: Reach, assigned: Collection[str]) -> Iterator[Change]:
-    """`assigned` are the attributes that the forward set on modules.
-
-    A place that none of its code can write was changed by another thread, and is left alone.
-    """
-    notes, codes = reach.notes, reach.entered.values()
-    for name, new, old, undo in _rebindings(reach):
-        if name in assigned or any(bytecode.may_write(code, name) for code in codes):
-            yield Change(name, [new], undo, not _equal(new, old))
-    for name, table, old in notes.tables:
-        if (table or old) and not _same(table.values(), old.values()) and (assigned or _writes_table(reach, name)):
-            yield Change(name, [*table.values()], partial(_refill, table, old))
-    for name, container, old in notes.containers:
-        for view, before in zip(views(container), views(old), strict=True):
-            if not _same(view, before):
-                yield Change(name, [*view], partial(_refill, container, old), not _equal((*view,), (*before,)))
-    for name, array, content in notes.arrays:
-        if array.tobytes() != content:
-            yield Change(name, [], partial(np.copyto, array, np.frombuffer(content, array.dtype).reshape(array.shape)))
-    for name, state, restore, old in reach.generators:
-        if repr(state()) != repr(old):
-            yield Change(f"the random generator behind {name}", [], partial(restore, old))
+class AssignedBuffer(NamedTuple):
+    table: dict[str, Any]
+    name: str
+    old: Tensor
+    new: Any
 
 
-def _rebindings(reach: Reach) -> Iterator[tuple[str, Any, Any, Callable[[], Any]]]:
-    """The name, the new value, the old one and the way back."""
-    notes = reach.notes
-    for namespace, name, old in notes.own_slots():
-        if (new := namespace.get(name, ABSENT)) is not old:
-            kind = notes.classes.get(id(namespace))  # A class's namespace is read-only.
-            yield name, new, old, partial(setattr, kind[0], name, old) if kind else partial(_put, namespace, name, old)
-    for attributes, before in notes.attributes:
-        for name in () if _same(attributes.values(), before.values()) else attributes | before:
-            if (new := attributes.get(name, ABSENT)) is not (old := before.get(name, ABSENT)):
-                yield name, new, old, partial(_put, attributes, name, old)
-    for name, owner, field, old in notes.fields:
-        if (new := read_field(owner, field)) is not old:
-            yield name, new, old, partial(setattr, owner, field, old)
+class Barrier(Tracker):
+    """`is_constant` tells whether a tensor is real and depends on no input or weight."""
+
+    def __init__(self, reach: Reach, is_constant: Callable[[Tensor], bool]) -> None:
+        super().__init__(reach)
+        self.halt: Halt | None = None
+        """The first, kept in case the model catches it and goes on."""
+        self._is_constant = is_constant
+        self._writes: dict[tuple[int, Any], Write] = {}
+        self._private_tables: dict[int, tuple[nn.Module, _PrivateTable]] = {}
+
+    def before_opaque(self, frame: FrameType, name: str, found: Any) -> None:
+        what = f"`{name}`" if _kind(found).endswith(name) else f"`{name}` ({_kind(found)})"
+        self._stop(frame, f"it uses {what}, whose state or effects no guard can see")
+
+    def before_changing(self, frame: FrameType, target: Any, name: str) -> None:
+        self._stop(frame, f"it changes `{name}`, which an executable cannot repeat")
+
+    def before_counting(self, frame: FrameType, namespace: dict[Any, Any], key: Any, name: str) -> None:
+        self.before_changing(frame, namespace, name)
+
+    def before_assigning(self, frame: FrameType, namespace: dict[Any, Any], key: Any, name: str) -> None:
+        self._writes.setdefault((id(namespace), key), Write(namespace, key, name, namespace.get(key, ABSENT)))
+
+    def before_setting(self, frame: FrameType, module: nn.Module, name: str, value: Any) -> None:
+        table = vars(module)[purity.BUFFER_TABLE]
+        old = table.get(name)
+        if value is old and old is not None:
+            return
+        with private.without_function_modes():
+            is_alike = (
+                isinstance(value, Tensor) and old is not None and (old.shape, old.dtype) == (value.shape, value.dtype)
+            )
+        if is_alike:
+            if id(module) not in self._private_tables:
+                vars(module)[purity.BUFFER_TABLE] = private_table = _PrivateTable(table)
+                self._private_tables[id(module)] = module, private_table
+            return
+        self._require_repeatable(frame, f"{type(module).__name__}.{name}", value)
+        if name in table and type(table) is dict:
+            self.before_assigning(frame, table, name, name)
+        elif frame.f_code is purity.REGISTER_BUFFER or any(name in vars(module)[each] for each in _OWNED_TABLES):
+            self.before_changing(frame, module, name)
+        else:
+            self.before_assigning(frame, vars(module), name, name)
+
+    def after_line(self, frame: FrameType) -> None:
+        """Take a stand-in out again at once, so that no other thread comes across it."""
+        for write in self._writes.values():
+            if (value := write.namespace.get(write.key, ABSENT)) is not write.old and not self._is_repeatable(value):
+                _put(write.namespace, write.key, write.old)
+                self._require_repeatable(frame, write.name, value)
+
+    def writes(self) -> list[Write]:
+        """What the forward has assigned so far."""
+        found = (write._replace(new=write.namespace.get(write.key, ABSENT)) for write in self._writes.values())
+        return [write for write in found if write.new is not write.old]
+
+    def release_buffers(self) -> list[AssignedBuffer]:
+        """Give the modules their own tables back, and say which buffers the forward assigned."""
+        assigned = []
+        for module, table in self._private_tables.values():
+            vars(module)[purity.BUFFER_TABLE] = table.shared
+            assigned += [
+                AssignedBuffer(table.shared, name, table.before[name], value)
+                for name, value in table.own.items()
+                if value is not table.before[name]
+            ]
+        self._private_tables = {}
+        return assigned
+
+    def _is_repeatable(self, value: Any) -> bool:
+        if isinstance(value, tuple):
+            return all(map(self._is_repeatable, value))
+        if type(value) in ATOMS or value is ABSENT:
+            return True
+        if issubclass(type(value), (nn.Parameter, nn.Module)):
+            return False
+        with private.without_function_modes():
+            return id(value) in self.reach.seen or (isinstance(value, Tensor) and self._is_constant(value))
+
+    def _require_repeatable(self, frame: FrameType, name: str, value: Any) -> None:
+        if not self._is_repeatable(value):
+            if isinstance(value, Tensor):
+                self._stop(frame, f"it keeps a computed tensor in `{name}`, which an executable cannot repeat")
+            self.before_changing(frame, value, name)
+
+    def _stop(self, frame: FrameType, cause: str) -> None:
+        self.halt = self.halt or Halt(origins.users_line(traceback.walk_stack(frame)), cause)
+        raise self.halt
 
 
-def _writes_table(reach: Reach, name: str) -> bool:
-    return any(
-        code.co_name.startswith(_TABLE_WRITERS) or (name in code.co_names and origins.is_users_file(code.co_filename))
-        for code in reach.entered.values()
-    )
+_OWNED_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE)
 
 
-def _same(first: Collection[Any], second: Collection[Any]) -> bool:
-    return len(first) == len(second) and all(map(is_, first, second))
+class _PrivateTable(MutableMapping[str, Any]):
+    """A module's buffers, of which this thread has a copy. Other threads go on using the module's own."""
+
+    def __init__(self, shared: dict[str, Any]) -> None:
+        self.shared, self.before, self.own = shared, dict(shared), dict(shared)
+        self._thread = threading.get_ident()
+
+    def _table(self) -> dict[str, Any]:
+        return self.own if threading.get_ident() == self._thread else self.shared
+
+    def __getitem__(self, name: str) -> Any:
+        return self._table()[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._table()[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._table()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table())
+
+    def __len__(self) -> int:
+        return len(self._table())
+
+
+def _kind(found: Any) -> str:
+    name = getattr(found, "__qualname__", None) if callable(found) else None
+    return name if isinstance(name, str) else f"of type {type(found).__name__}"
 
 
 def _equal(first: Any, second: Any) -> bool:
-    if isinstance(first, tuple) and isinstance(second, tuple):
+    if type(first) is type(second) is tuple:
         return len(first) == len(second) and all(map(_equal, first, second))
-    return first is second or (type(first) in (*ATOMS, torch.SymInt) and repr(first) == repr(second))
+    return first is second or (type(first) in ATOMS and repr(first) == repr(second))
 
 
-def _put(namespace: dict[str, Any], name: str, value: Any) -> None:
+def _put(namespace: dict[Any, Any], key: Any, value: Any) -> None:
     if value is ABSENT:
-        namespace.pop(name, None)
+        namespace.pop(key, None)
     else:
-        namespace[name] = value
-
-
-def _refill(container: Any, old: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, (dict, set)) else container.extend)(old)
+        namespace[key] = value

@@ -1,49 +1,102 @@
-"""Whose code is whose: the user's, torch's, or neither."""
+"""Whose code is whose, and so how closely a dry run follows it."""
 
 import functools
 import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
+from typing import Any, Literal
 
+import numpy as np
 import torch
-from torch import nn
 
-_STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
-_PACKAGE = Path(__file__).parents[1]
-_OURS = f"{_PACKAGE}{os.sep}"
+from ..compat import purity
+
+Origin = Literal["users", "torch", "standard", "trusted", "skipped"]
+"""The first three are followed line by line where need be. Of "trusted" code, only what it can read is noted."""
+
+_STANDARD_LIBRARY = f"{Path(os.__file__).parent}/"
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 # The demo and the workers' tasks define models, so their code is followed as a user's is.
-_OUR_MODELS = (str(_PACKAGE / "demo.py"), f"{_PACKAGE / 'workers'}{os.sep}")
-_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
-# Fake tensors and free sizes run much Python of their own.
-_TRACING = tuple(f"{_TORCH}{prefix}" for prefix in ("_", "fx/", "utils/_"))
+_OUR_MODELS = (f"{_PACKAGE}demo.py", f"{_PACKAGE}workers/")
+_TORCH = f"{Path(torch.__file__).parent}/"
+_NUMPY = f"{Path(np.__file__).parent}/"
 _ALGEBRA = ("/sympy/", "/mpmath/")
 _LOGGING = tuple(f"{_STANDARD_LIBRARY}{name}" for name in ("logging/", "warnings.py", "_py_warnings.py"))
-_PLAIN_HOLDERS = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
+# These modules of Python's keep caches of their own, which change no answer.
+_PURE_MODULES = (
+    "abc",
+    "enum",
+    "inspect",
+    "typing",
+    "annotationlib",
+    "re",
+    "copy",
+    "copyreg",
+    "importlib",
+    "_weakrefset",
+)
+_TRUSTED_CODE = {*map(id, purity.TRUSTED_CODE)}
 
 
-def is_neutral_file(filename: str) -> bool:
-    """Whether code is Python's own, torch's tracing or ours. Such code holds no state that steers a model."""
-    if filename.startswith(_STANDARD_LIBRARY):
-        return "-packages" not in filename
-    if filename.startswith(_OURS):
-        return not filename.startswith(_OUR_MODELS)
-    return filename.startswith(("<frozen", *_TRACING)) or any(name in filename for name in _ALGEBRA)
+def origin_of(code: CodeType) -> Origin:
+    return "trusted" if id(code) in _TRUSTED_CODE else _origin_of_file(code.co_filename)
 
 
-def is_users_file(filename: str) -> bool:
-    return not is_neutral_file(filename) and not filename.startswith(_TORCH)
+def is_users(code: CodeType) -> bool:
+    return _origin_of_file(code.co_filename) == "users"
+
+
+def is_torchs(function: Any) -> bool:
+    """Or Python's own, which torch imports by name."""
+    code = getattr(function, "__code__", None)
+    return code is not None and not is_users(code)
+
+
+@functools.lru_cache(maxsize=4096)
+def _origin_of_file(filename: str) -> Origin:
+    if filename.startswith(_TORCH):
+        inside = filename.removeprefix(_TORCH)
+        if inside.startswith(purity.SKIPPED_FILES):
+            return "skipped"
+        return "trusted" if inside in purity.TRUSTED_FILES else "torch"
+    if filename.startswith(_PACKAGE):
+        return "users" if filename.startswith(_OUR_MODELS) else "skipped"
+    if filename.startswith(_NUMPY) or filename.startswith(_LOGGING) or any(name in filename for name in _ALGEBRA):
+        return "skipped"
+    if filename.startswith(("<frozen ", _STANDARD_LIBRARY)) and "-packages" not in filename:
+        module = filename.removeprefix("<frozen ").removeprefix(_STANDARD_LIBRARY)
+        return (
+            "skipped" if module.replace("/", ".").replace(">", ".").partition(".")[0] in _PURE_MODULES else "standard"
+        )
+    return "users"
+
+
+def is_called_by_the_model(frame: FrameType) -> bool:
+    """Whether a frame of Python's standard library runs for the forward's own code, and not for torch's or ours."""
+    caller: FrameType | None = frame
+    while caller and origin_of(caller.f_code) == "standard":
+        caller = caller.f_back
+    return caller is not None and origin_of(caller.f_code) in ("users", "torch")
 
 
 def is_aside(frame: FrameType) -> bool:
     """Whether a frame begins what is no part of a model, though it runs inside one: an import, a log or a signal."""
     code = frame.f_code
-    if code.co_name == "<module>" or code.co_filename.startswith(_LOGGING):
+    if code.co_name == "<module>" or code.co_filename.startswith(_LOGGING) or "<frozen importlib" in code.co_filename:
         return True
+    if any(code.co_name in names and code.co_filename.endswith(end) for end, names in purity.SET_UP_FUNCTIONS.items()):
+        return True
+    if origin_of(code) != "users":
+        return False
     arguments = [*frame.f_locals.values()]
     arguments += [item for argument in arguments if type(argument) is tuple for item in argument[:3]]
     return any(argument is frame.f_back for argument in arguments)  # A handler is given the frame that it interrupts.
+
+
+def enters_torch_compile(code: CodeType) -> bool:
+    return (code.co_filename.removeprefix(_TORCH), code.co_name) == purity.DYNAMO_ENTRY
 
 
 def is_library(module: ModuleType) -> bool:
@@ -51,23 +104,13 @@ def is_library(module: ModuleType) -> bool:
     return package in ("torch", "numpy") or package in sys.stdlib_module_names
 
 
-@functools.lru_cache(maxsize=1024)
-def is_machinery(kind: type) -> bool:
-    """Loggers, locks, operators and the like change all the time, and steer nothing."""
-    module = str(kind.__module__)
-    if module.partition(".")[0] in sys.stdlib_module_names:
-        return kind.__name__ not in _PLAIN_HOLDERS
-    private = module.startswith(("orchestrator.", "torch._", "torch.backends", "torch.utils._"))
-    return private and not issubclass(kind, nn.Module)
-
-
-def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """`file:line` of the first of `frames` that is the user's, or else torch.nn's. It stops at the model's caller."""
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """`file:line` of the first of `frames` that is the user's, or else torch's. It stops at the dry run."""
     places = []
     for frame, line in frames:
-        if frame.f_code.co_name == "_run_forward" and frame.f_code.co_filename.startswith(_OURS):
+        if frame.f_code.co_name == "_run_once" and frame.f_code.co_filename.startswith(_PACKAGE):
             break
-        places.append((frame.f_code.co_filename, line))
-    users = [place for place in places if is_users_file(place[0])]
-    layers = [place for place in places if place[0].startswith(f"{_TORCH}nn")]
-    return next((f"{filename}:{line}" for filename, line in users + layers), "the model's forward")
+        places.append((frame.f_code, line))
+    users = [place for place in places if is_users(place[0])]
+    layers = [place for place in places if origin_of(place[0]) == "torch"]
+    return next((f"{code.co_filename}:{line}" for code, line in users + layers), None)

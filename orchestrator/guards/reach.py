@@ -1,206 +1,373 @@
-"""What a forward can read, found by following it as it runs.
+"""What a forward can reach, found by following it as it runs.
 
 A `Reach` starts with the model's modules. Each time that a new function runs, it adds that function's globals and
-closure, and whatever the names in its code lead to in the objects seen so far. Everything is noted before the function
-can change it, so the notes serve twice: they show the forward's own `effects`, and they make the `Snapshot` that guards
-later calls.
+closure, and whatever the names in its code lead to in the objects seen so far. What it finds is either noted, for the
+`Snapshot` that guards later calls, or listed as opaque. A forward that uses anything opaque cannot be skipped.
 """
 
+import builtins
+import contextvars
 import functools
-import random
+import logging
+import os
 import sys
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import chain
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..compat import private
-from . import bytecode, origins
-from .snapshot import Notes, read_field
+from ..compat import frames, private, purity
+from . import bytecode, natives, origins
+from .natives import ATOMS
+from .places import own_attributes
+from .snapshot import ABSENT, Notes, read_field
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+AN_ARGUMENT = "an argument"
 _MODULE_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE, *private.HOOK_TABLES)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-# Python calls these without their names appearing in any code.
-_IMPLICIT_NAMES = ("__call__", "__getattr__", "__getattribute__", "__getitem__", "__iter__", "__len__")
-_IMMUTABLE_TYPE = 1 << 8
+# Python, or we, call these without their names appearing in any code.
+_IMPLICIT_NAMES = (
+    "__call__",
+    "__getattr__",
+    "__getattribute__",
+    "__getitem__",
+    "__iter__",
+    "__len__",
+    "__enter__",
+    "forward",
+)
+_TENSOR_METHODS = vars(Tensor)
+_CachedFunction = type(functools.cache(id))
+# Each call takes the checksum of an array that the forward can read. At this size that takes 0.1 ms.
+_LARGEST_ARRAY = 1 << 18
 
 
 class Reach:
-    def __init__(self, model: nn.Module, others: Iterable[Any]) -> None:
+    def __init__(self, model: nn.Module, arguments: Iterable[Any]) -> None:
         self.notes = Notes()
         self.seen: dict[int, Any] = {}
         """By id, all that was in place before the forward could reach it."""
         self.entered: dict[int, CodeType] = {}
         """By id, since code from two files can compare equal."""
-        self.generators: list[tuple[str, Callable[[], Any], Callable[[Any], Any], Any]] = []
-        """A name, how to get and set the state, and the state. They matter only if the forward draws from them."""
-        self._names = set(_IMPLICIT_NAMES)
+        self.opaque: dict[str, dict[int, Any]] = defaultdict(dict)
+        """By the name of an attribute, global or variable: the id of what it holds, and the opaque object in that."""
+        self.names = set(_IMPLICIT_NAMES)
+        """The attributes and globals that the code so far has named."""
+        self.cached_functions: dict[int, Any] = {}
+        """Those behind a `functools.lru_cache`, by the id of their code."""
+        self.cache_misses: dict[int, int] = {}
+        """How often each of those had run when it was last looked at."""
+        self.cells: dict[tuple[int, str], list[Any]] = defaultdict(list)
+        """By the id of a function's code and a name: the variables that it brought from before the forward."""
+        self._context = contextvars.copy_context()
+        self._opened: set[int] = set()
+        self._bodies: set[int] = set()
+        self._opaque_in: dict[int, Any] = {}
         self._waiting: dict[str | int, list[Any]] = defaultdict(list)  # By the name or code that will make them matter.
-        self._namespaces: list[Any] = []  # Too large to note whole, so noted name by name.
-        for root in (model, *others):
-            self._visit(root, "an argument")
+        self._namespaces: list[Any] = []  # These are too large to note whole, so they are noted name by name.
+        self._libraries: dict[str, list[ModuleType]] = defaultdict(list)  # By the name under which each is held.
+        self.notes.classes[id(_TENSOR_METHODS)] = _TENSOR_METHODS
+        self._note_namespace(_TENSOR_METHODS)
+        self._hold(model, "the model")
+        for argument in arguments:
+            self._hold(argument, AN_ARGUMENT)
+            if isinstance(argument, np.ndarray):  # It is most likely new on each call, and a guard would keep it alive.
+                self.opaque[AN_ARGUMENT][id(argument)] = argument
 
     def enter(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Note what `code` can read. Call this before it first runs."""
         self.entered[id(code)] = code
         names = bytecode.mentioned(code)
-        if new := names - self._names:
-            self._names |= new
+        if new := names - self.names:
+            self.names |= new
             for owner in self._namespaces[:]:
                 for name in sorted(owner.keys() & new):
                     self._note_slot(owner, name)
             for name in sorted(filter(self._waiting.__contains__, new)):
                 for value in self._waiting.pop(name):
-                    self._visit(value, name)
+                    self._hold(value, name)
         for function in self._waiting.pop(id(code), ()):
             self._note_function(function)
-        for name in bytecode.globals_used(code):
+        for name in code.co_names:
             if name in namespace:
-                self._note_global(namespace, name, names)
-        for name in bytecode.imported(code):
+                self._note_slot(namespace, name)
+            elif name in vars(builtins):
+                self._hold(vars(builtins)[name], name)
+        for name in code.co_names if bytecode.has(code, "IMPORT_NAME") else ():
             for module in (name, f"{namespace.get('__package__')}.{name}".rstrip(".")):
-                self._visit(sys.modules.get(module), name)
+                self._hold(sys.modules.get(module), name)
+        for name in sorted(self._libraries.keys() & {*names, *code.co_freevars, *code.co_varnames}):
+            for library in self._libraries[name][:]:
+                self._note_library(library, names)
 
-    def _visit(self, value: Any, name: str) -> None:
-        kind = type(value)
-        if kind in ATOMS or id(value) in self.seen:
+    def hold_variables(self, frame: FrameType) -> None:
+        """A function can run without having been reached, as one that torch keeps for a hook does.
+
+        Its closure is then found in its frame. One that the forward has just made holds nothing from before.
+        """
+        code = frame.f_code
+        if code.co_freevars and (id(code), code.co_freevars[0]) not in self.cells and not self._is_inner(code):
+            for name in code.co_freevars:
+                self._hold(frame.f_locals.get(name), name)
+
+    def _is_inner(self, code: CodeType) -> bool:
+        return any(constant is code for outer in self.entered.values() for constant in outer.co_consts)
+
+    def open_up(self, owner: Any) -> None:
+        """Note every attribute of `owner`, since the forward is about to look one up by a name that it computes."""
+        is_library = issubclass(type(owner), ModuleType) and origins.is_library(owner)
+        if id(owner) not in self.seen or id(owner) in self._opened or is_library:
             return
-        self.seen[id(value)] = value
+        self._opened.add(id(owner))
+        if isinstance(owner, (type, ModuleType)):
+            for namespace in map(vars, getattr(owner, "__mro__", (owner,))):
+                for name in [name for name in namespace if not name.startswith("__")]:
+                    self._note_slot(namespace, name)
+        elif not natives.is_machinery(owner.__class__):
+            for name, value in [*own_attributes(owner).items()]:
+                if name not in _MODULE_INTERNALS:
+                    self._hold(value, name)
+
+    def note_environment(self, name: Any) -> None:
+        """Note one environment variable, or with None all."""
+        table = frames.ENVIRONMENT
+        if name is None:
+            self.notes.containers.append((table, table.copy()))
+        elif isinstance(name, str):
+            key: Any = os.fsencode(name)
+            self.notes.slots[id(table), key] = (table, key, table.get(key))
+
+    def note_body(self, function: FunctionType) -> str | None:
+        """Note what one of torch's Python functions calls, for a call that a dry run answers without running it.
+
+        Gives the name of anything in there that has been replaced by code from elsewhere.
+        """
+        if id(function) in self._bodies:
+            return None
+        self._bodies.add(id(function))
+        names, namespace = {*function.__code__.co_names}, function.__globals__
+        for owner in (namespace, _TENSOR_METHODS, *([vars(torch)] if "torch" in names else [])):
+            for name in sorted(names.intersection(owner)):
+                value = owner[name]
+                self.notes.slots.setdefault((id(owner), name), (owner, name, value))
+                if isinstance(value, (FunctionType, functools.partial)) and not origins.is_torchs(value):
+                    return name
+                is_helper = type(value) is FunctionType and value.__globals__ is namespace
+                if is_helper and (found := self.note_body(value)):
+                    return found
+        return None
+
+    def note_caches(self) -> None:
+        """Call this last. A cached function may be run once for each key, so its filling is no change."""
+        for function in self.cached_functions.values():
+            table, _ = purity.cache_of(function)
+            self.notes.containers.append((table, table.copy()))
+
+    def _hold(self, value: Any, name: str) -> None:
+        """Note what an attribute, a global or a variable of that name holds."""
+        if type(value) in ATOMS:
+            return
+        if (found := self._visit(value)) is not None:
+            self.opaque[name][id(value)] = found
+        elif issubclass(type(value), ModuleType) and origins.is_library(value) and value not in self._libraries[name]:
+            self._libraries[name].append(value)
+
+    def _visit(self, value: Any) -> Any:
+        """Gives what is opaque in `value`: itself, or something that it holds under no name. None if nothing is."""
+        if type(value) in ATOMS:
+            return None
+        if id(value) not in self.seen:
+            self.seen[id(value)] = value
+            if (found := self._note(value)) is not None:
+                self._opaque_in[id(value)] = found
+        return self._opaque_in.get(id(value))
+
+    def _visit_all(self, values: Iterable[Any]) -> Any:
+        found = [inside for value in values if (inside := self._visit(value)) is not None]
+        return found[0] if found else None
+
+    def _note(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if value is frames.ENVIRONMENT:  # It is noted variable by variable, since programs set unrelated ones.
+            return None
         if issubclass(kind, Tensor):
-            return
-        if issubclass(kind, nn.Module):
-            self._note_module(value)
+            self._note_attributes(value, [*vars(value)], with_class=False)
+        elif issubclass(kind, nn.Module):
+            return self._note_module(value)
         elif kind is FunctionType:
-            if id(value.__code__) in self.entered:
-                self._note_function(value)
-            elif origins.is_neutral_file(value.__code__.co_filename):  # A decorator's wrapper.
-                self._visit(getattr(value, "__wrapped__", None), name)
-            else:
-                self._waiting[id(value.__code__)].append(value)
+            return self._await_function(value)
+        elif kind is BuiltinFunctionType:
+            return self._visit(value.__self__) if natives.is_pure_function(value) else value
         elif issubclass(kind, type):
             self._note_class(value)
+            return None if natives.is_pure_class(value) else value
         elif issubclass(kind, ModuleType):
+            self._visit(kind)
             if not origins.is_library(value):
                 self._note_namespace(vars(value))
-        elif issubclass(kind, np.ndarray):
-            self.notes.arrays.append((name, value, value.tobytes()))
-        elif not self._note_generator(value, name):
-            if issubclass(kind, (dict, list, set, deque, bytearray)):
-                self.notes.containers.append(
-                    (name, value, dict(dict.items(value)) if issubclass(kind, dict) else [*value])
-                )
-            for part in _parts(value):
-                self._visit(part, name)
-            self._note_object(value)
+        elif natives.is_machinery(kind):
+            self._note_machinery(value)
+        elif natives.has_only_visible_state(kind):
+            return self._note_object(value)
+        else:
+            return self._note_native(value)
+        return None
+
+    def _note_native(self, value: Any) -> Any:
+        """The few natives whose state is cheap to read again on each call. Any other is opaque."""
+        kind: Any = type(value)
+        if kind is np.ndarray and value.nbytes <= _LARGEST_ARRAY and value.flags.forc and not value.dtype.hasobject:
+            self.notes.note_array(value)
+            return None
+        if kind is contextvars.ContextVar:
+            held = self._context.run(_value_of, value)
+            self.notes.polls.append((functools.partial(_value_of, value), held))
+            return self._visit(held)
+        if kind is weakref.ref and id(value()) in self.seen and isinstance(value(), (Tensor, nn.Module)):
+            return None  # Guarding any other object would keep it alive.
+        if kind is _CachedFunction and hasattr(value.__wrapped__, "__code__"):
+            self.cached_functions[id(value.__wrapped__.__code__)] = value
+            self.cache_misses[id(value.__wrapped__.__code__)] = value.cache_info().misses
+            self._visit_all(purity.cache_of(value)[1])
+            return None
+        return None if natives.is_pure_in_numpy(value) or purity.is_pure_script(value) else value
+
+    def _note_machinery(self, value: Any) -> None:
+        self._visit(own_attributes(value).get("__wrapped__"))
+        while isinstance(value, logging.Logger):  # A forward may do more where the level is DEBUG.
+            self._note_field(value, "level")
+            value = value.parent
 
     def _note_module(self, module: nn.Module) -> None:
         attributes = vars(module)
         self._note_attributes(module, [name for name in attributes if name not in _MODULE_INTERNALS])
         for name in _MODULE_TABLES:
             table = attributes[name]
+            self.seen[id(table)] = table
             if not isinstance(table, dict):  # A scripted module keeps its state in C++.
                 table = dict(table.items())
-                self.notes.fields += [(key, module, key, getattr(module, key)) for key in (*table, "training")]
+                self.notes.fields += [(module, key, getattr(module, key)) for key in (*table, "training")]
             self.notes.tables.append((name, table, {**table} if table else {}))
-            if table:
-                for value in table.values():
-                    self._visit(value, name)
+            if table and (found := self._visit_all([*table.values()])) is not None:
+                self.opaque[name][id(table)] = found
 
-    def _note_object(self, value: Any) -> None:
+    def _note_object(self, value: Any) -> Any:
         kind: Any = type(value)
-        if origins.is_machinery(kind):
-            return
-        if type(getattr(value, "__dict__", None)) is dict:
-            self._note_attributes(value, [*vars(value)])
+        if issubclass(kind, natives.CONTAINERS):
+            self.notes.containers.append((value, dict(dict.items(value)) if issubclass(kind, dict) else [*value]))
+        if hasattr(kind, "__dict__") and kind.__dictoffset__ and kind is not MethodType:
+            self._note_attributes(value, [*own_attributes(value)])
         for slot in chain.from_iterable(vars(base).get("__slots__", ()) for base in kind.__mro__):
             if not slot.startswith("__"):
-                self._note_field(slot, value, slot)
-        self._visit(kind, "")
+                self._hold(self._note_field(value, slot), slot)
+        self._visit(kind)
+        return self._visit_all(_parts(value))
 
-    def _note_attributes(self, owner: Any, names: list[str]) -> None:
-        attributes = vars(owner)
-        self.notes.attributes.append((attributes, attributes.copy()))
-        self.notes.fields.append(("__class__", owner, "__class__", owner.__class__))
+    def _note_attributes(self, owner: Any, names: list[str], with_class: bool = True) -> None:
+        attributes = own_attributes(owner)
+        self.seen[id(attributes)] = attributes
+        before = attributes.copy()
+        self.notes.attributes.append((attributes, before))
         for name in names:
-            if type(value := attributes[name]) in ATOMS:
+            if type(value := before.get(name)) in ATOMS:
                 continue
-            if name in self._names or isinstance(value, Tensor):
-                self._visit(value, name)
+            if name in self.names or issubclass(type(value), Tensor):
+                self._hold(value, name)
             else:
                 self._waiting[name].append(value)
-        self._visit(type(owner), "")
+        if with_class:
+            self.notes.fields.append((owner, "__class__", owner.__class__))
+            self._visit(type(owner))
 
     def _note_class(self, kind: Any) -> None:
-        if not kind.__flags__ & _IMMUTABLE_TYPE and not issubclass(kind, Tensor) and not origins.is_machinery(kind):
+        if natives.is_python_class(kind) and not issubclass(kind, Tensor) and not natives.is_machinery(kind):
             namespace = vars(kind)
-            self.notes.classes[id(namespace)] = kind, namespace
+            self.notes.classes[id(namespace)] = namespace
             self._note_namespace(namespace)
-            for base in kind.__bases__:
-                self._visit(base, "")
+            self._visit_all(kind.__bases__)
 
     def _note_namespace(self, namespace: Any) -> None:
         self._namespaces.append(namespace)
-        for name in sorted(self._names.intersection(namespace)):
+        for name in sorted(self.names.intersection(namespace)):
             self._note_slot(namespace, name)
 
     def _note_slot(self, namespace: Any, name: str) -> None:
         if (id(namespace), name) not in self.notes.slots:
             self.notes.slots[id(namespace), name] = (namespace, name, namespace[name])
-            self._visit(namespace[name], name)
+            self._hold(namespace[name], name)
 
-    def _note_global(self, namespace: dict[str, Any], name: str, names: set[str], depth: int = 0) -> None:
+    def _note_library(self, library: ModuleType, names: set[str], depth: int = 0) -> None:
         """A library has thousands of names, so only those in the code that names the library are noted: `F.relu`."""
-        self._note_slot(namespace, name)
-        if isinstance(value := namespace[name], ModuleType) and origins.is_library(value) and depth < 3:
-            for inner in sorted(vars(value).keys() & names):
-                self._note_global(vars(value), inner, names, depth + 1)
+        namespace = vars(library)
+        for name in sorted(namespace.keys() & names):
+            if (library, name) == (sys, "modules"):  # It changes with each import, and is read to ask for one.
+                continue
+            self._note_slot(namespace, name)
+            if isinstance(inner := namespace[name], ModuleType) and origins.is_library(inner) and depth < 3:
+                self._note_library(inner, names - {name}, depth + 1)
+
+    def _await_function(self, function: FunctionType) -> Any:
+        """What a function reads matters only once it runs. One that is not followed must be known to be pure."""
+        code = function.__code__
+        if id(code) in self.entered:
+            self._note_function(function)
+        elif origins.origin_of(code) != "skipped":
+            self._waiting[id(code)].append(function)
+        elif purity.changes_the_process(function) or (
+            str(function.__module__).startswith("numpy") and not natives.is_pure_in_numpy(function)
+        ):
+            return function
+        else:
+            return self._visit(vars(function).get("__wrapped__"))
+        return None
 
     def _note_function(self, function: FunctionType) -> None:
-        if origins.is_users_file(function.__code__.co_filename):
-            for field in ("__code__", "__defaults__", "__kwdefaults__"):
-                self._note_field(function.__name__, function, field)
+        code = function.__code__
+        if origins.is_users(code):
+            self._note_field(function, "__code__")
+            positional = self._note_field(function, "__defaults__") or ()
+            defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(positional), strict=False)
+            self._visit(keywords := self._note_field(function, "__kwdefaults__"))
+            for name, value in (*defaults, *(keywords or {}).items()):
+                self._hold(value, name)
             if vars(function).keys() - {"__wrapped__"}:
                 self._note_attributes(function, [*vars(function)])
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._note_field(name, cell, "cell_contents")
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self.cells[id(code), name].append(cell)
+            self._hold(self._note_field(cell, "cell_contents"), name)
 
-    def _note_field(self, name: str, owner: Any, field: str) -> None:
+    def _note_field(self, owner: Any, field: str) -> Any:
         value = read_field(owner, field)
-        self.notes.fields.append((name, owner, field, value))
-        self._visit(value, name)
+        self.notes.fields.append((owner, field, value))
+        return value
 
-    def _note_generator(self, value: Any, name: str) -> bool:
-        owner = value.__self__ if type(value) in (MethodType, BuiltinFunctionType) else value
-        if type(owner) is random.Random:
-            self.generators.append((name, owner.getstate, owner.setstate, owner.getstate()))
-        elif type(owner).__module__.startswith("numpy.random") and hasattr(owner, "_bit_generator"):
-            bits = owner._bit_generator
-            restore = functools.partial(setattr, bits, "state")
-            self.generators.append((name, lambda: bits.state, restore, bits.state))
-        else:
-            return False
-        return True
+
+def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return ABSENT
 
 
 def _parts(value: Any) -> Iterable[Any]:
     """What a container or a wrapper of functions holds."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, dict):
-        return [*dict.values(value)]
+        return [*dict.values(value), *(key for key in [*dict.keys(value)] if type(key) is not weakref.ref)]
+    if kind is MappingProxyType:
+        return [*value.values()]
     if issubclass(kind, (list, tuple, set, frozenset, deque)):
         return [*value]
     if kind is MethodType:
         return value.__func__, value.__self__
-    if kind is BuiltinFunctionType:  # As `Function.apply` is, from torch 2.14.
-        return (value.__self__,)
-    if kind is functools.partial:
+    if issubclass(kind, functools.partial):
         return value.func, value.args, value.keywords
-    if kind in (staticmethod, classmethod):
+    if issubclass(kind, (staticmethod, classmethod)):
         return (value.__func__,)
-    return (value.fget,) if kind is property else ()
+    return (value.fget, value.fset) if issubclass(kind, property) else ()

@@ -4,8 +4,11 @@ Walking a model's modules costs 6% of a call to MiniLM. So everything is laid ou
 identity at C speed.
 """
 
+import functools
 import gc
-from collections.abc import Collection
+import weakref
+import zlib
+from collections.abc import Callable, Collection
 from itertools import chain
 from operator import call, is_
 from typing import Any
@@ -19,21 +22,31 @@ _OWNED_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE)
 
 
 class Notes:
-    """Places, each with what it held. Where a note begins with a name, that is for messages."""
+    """Places, each with what it held."""
 
     def __init__(self) -> None:
         self.attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         """An object's `__dict__`, and a copy."""
         self.tables: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
-        """A module's weights, children or hooks, and a copy."""
-        self.containers: list[tuple[str, Any, Any]] = []
+        """The name of a module's table of weights, children or hooks, the table, and a copy."""
+        self.containers: list[tuple[Any, Any]] = []
         self.slots: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         """One name in the namespace of a class or a Python module."""
-        self.classes: dict[int, tuple[type, Any]] = {}
-        """By the id of its namespace: a class, and that namespace."""
-        self.fields: list[tuple[str, Any, str, Any]] = []
+        self.classes: dict[int, Any] = {}
+        """The namespaces of classes, by their ids."""
+        self.fields: list[tuple[Any, str, Any]] = []
         """What `getattr` reaches in no dict: a closure's cell, a slot, a function's defaults."""
-        self.arrays: list[tuple[str, np.ndarray, bytes]] = []
+        self.polls: list[tuple[Callable[[], Any], Any]] = []
+        """A function that reads something anew, and the very object that it gave."""
+        self.readings: list[tuple[Callable[[], Any], Any]] = []
+        """The same, for answers that need only be equal."""
+
+    def note_reading(self, read: Callable[[], Any]) -> None:
+        self.readings.append((read, read()))
+
+    def note_array(self, array: np.ndarray) -> None:
+        """A checksum stands for its content, so that the guard neither copies the array nor keeps it alive."""
+        self.note_reading(functools.partial(_describe_array, weakref.ref(array)))
 
     def leave_out(self, table: dict[str, Any], names: Collection[str]) -> None:
         """Stop watching these entries of a module's table. The others are then watched one by one."""
@@ -44,7 +57,7 @@ class Notes:
     def count(self, value: Any) -> int:
         """In how many places `value` was found."""
         held: list[Collection[Any]] = [old.values() for _, old in self.attributes]
-        held += [views(old)[-1] for _, _, old in self.tables + self.containers]
+        held += [views(old)[-1] for *_, old in self.tables + self.containers]
         held += [[note[-1] for note in (*self.slots.values(), *self.fields)]]
         return sum(item is value for item in chain.from_iterable(held))
 
@@ -61,22 +74,24 @@ class Notes:
 class Snapshot:
     def __init__(self, notes: Notes) -> None:
         self._dicts = _Dicts(notes)
-        sequences = [(now, old) for _, now, old in notes.containers if not isinstance(now, dict)]
-        fields = [field for field in notes.fields if field[3] is not ABSENT]
+        sequences = [(now, old) for now, old in notes.containers if not isinstance(now, dict)]
+        fields = [field for field in notes.fields if field[2] is not ABSENT]
         self._sequences, self._lengths = [now for now, _ in sequences], [len(old) for _, old in sequences]
-        self._owners, self._fields = [field[1] for field in fields], [field[2] for field in fields]
-        self._values = [*chain.from_iterable(old for _, old in sequences), *(field[3] for field in fields)]
-        self._arrays = notes.arrays
+        self._owners, self._fields = [field[0] for field in fields], [field[1] for field in fields]
+        self._values = [*chain.from_iterable(old for _, old in sequences), *(field[2] for field in fields)]
+        self._polls, self._values = [poll for poll, _ in notes.polls], self._values + [old for _, old in notes.polls]
+        self._readers, self._readings = [read for read, _ in notes.readings], [old for _, old in notes.readings]
         self._weights = [(table, old) for name, table, old in notes.tables if old and name in _OWNED_TABLES]
 
     def holds(self) -> bool:
-        present = chain(chain.from_iterable(self._sequences), map(getattr, self._owners, self._fields))
+        fields = map(getattr, self._owners, self._fields)
+        present = chain(chain.from_iterable(self._sequences), fields, map(call, self._polls))
         try:
             return (
                 self._dicts.hold()
                 and [*map(len, self._sequences)] == self._lengths
                 and all(map(is_, present, self._values))
-                and (not self._arrays or all(array.tobytes() == content for _, array, content in self._arrays))
+                and [*map(call, self._readers)] == self._readings
             )
         except (AttributeError, RuntimeError, ValueError):  # A field was deleted, or another thread resized a dict.
             return False
@@ -89,8 +104,8 @@ class Snapshot:
         """Whether this checks what `other` does, so that the calls of many shapes can share one."""
         mine, theirs = (each._values + each._dicts.values for each in (self, other))
         return (
-            (len(mine), self._dicts.names, self._fields, self._lengths, len(self._arrays))
-            == (len(theirs), other._dicts.names, other._fields, other._lengths, len(other._arrays))
+            (len(mine), self._dicts.names, self._fields, self._lengths, self._readings)
+            == (len(theirs), other._dicts.names, other._fields, other._lengths, other._readings)
             and all(map(is_, mine, theirs))
             and self.holds()
         )
@@ -101,9 +116,9 @@ class _Dicts:
 
     def __init__(self, notes: Notes) -> None:
         pairs = notes.attributes + [
-            (now, old) for _, now, old in notes.tables + notes.containers if isinstance(now, dict)
+            (now, old) for *_, now, old in notes.tables + notes.containers if isinstance(now, dict)
         ]
-        slots, classes = notes.own_slots(), [namespace for _, namespace in notes.classes.values()]
+        slots, classes = notes.own_slots(), [*notes.classes.values()]
         self._views = [view for now, old in pairs if old for view in views(now)]
         self._getters, self.names = [owner.get for owner, _, _ in slots], [name for _, name, _ in slots]
         self.values = [
@@ -127,6 +142,11 @@ class _Dicts:
             return False
         self._versions = versions
         return True
+
+
+def _describe_array(reference: Callable[[], np.ndarray | None]) -> Any:
+    array = reference()
+    return array is not None and (array.shape, array.dtype, zlib.crc32(array.ravel(order="K").view(np.uint8).data))
 
 
 def views(container: Any) -> tuple[Collection[Any], ...]:

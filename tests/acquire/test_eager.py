@@ -69,4 +69,4 @@ def test_a_failure_is_reported_once_and_the_server_goes_on(inference, caplog, mo
     wait_until(lambda: check(fast, model, torch.ones(2)) is None or caplog.text)
     for _ in range(3):
         check(fast, model, torch.ones(2))
-    assert (caplog.text.count("cannot be compiled"), cause in caplog.text, fast.outcomes) == (1, True, [])
+    assert (len(caplog.records), cause in caplog.text, fast.outcomes) == (1, True, [])

@@ -21,8 +21,8 @@ def test_forward_can_be_wrapped():
     assert_same(check(fast, model, x), expected)
 
 
-def test_a_transform_is_refused():
-    fast = checked(mlp(), torch.ones(4))
+def test_with_fullgraph_a_transform_is_refused():
+    fast = orchestrator.compile(mlp(), fullgraph=True)
     with pytest.raises(orchestrator.UsageError, match=r"torch\.func"):
         torch.vmap(fast)(torch.ones(2, 4))
 
@@ -64,13 +64,11 @@ def test_copies_are_compiled_modules_with_weights_of_their_own():
     assert type(fast[:2]) is nn.Sequential
 
 
-def test_equal_parts_of_an_untraceable_model_share_one_executable(inference):
+def test_equal_parts_that_are_compiled_by_hand_share_one_executable(inference):
     model = Lambda(
         lambda self, x: self.second(self.first(x) * int(x.argmax() + 1)), first=nn.Linear(4, 4), second=nn.Linear(4, 4)
     )
     plain, x = copy.deepcopy(model), torch.randn(4)
-    with pytest.raises(orchestrator.CompileError, match=r"model\.block = orchestrator\.compile\(model\.block\)"):
-        orchestrator.compile(model)(x)
     model.first, model.second = orchestrator.compile(model.first), orchestrator.compile(model.second)
     check(model, plain, x)
     assert_same(model.state_dict(), plain.state_dict())

@@ -91,9 +91,12 @@ def test_a_model_on_the_meta_device(device):
     assert (found.size_mb, found.outputs) == (40_000, [2, 100_000])
 
 
-@pytest.mark.parametrize("script", [torch.jit.script, lambda module: torch.jit.trace(module, torch.randn(2, 4))])
-def test_a_scripted_layer_has_unknown_shapes_and_keeps_its_buffers(script):
-    model = nn.Sequential(script(nn.BatchNorm1d(4)), nn.Linear(4, 1))
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_scripted_layer_has_unknown_shapes_and_keeps_its_buffers(is_traced):
+    layer = nn.BatchNorm1d(4)
+    scripted = torch.jit.trace(layer, torch.randn(2, 4)) if is_traced else torch.jit.script(layer)
+    model = nn.Sequential(scripted, nn.Linear(4, 1))
     before = copy.deepcopy(model.state_dict())
     found = summary(model, torch.randn(2, 4))
     assert shapes(found) == {"0": (None, None), "1": ([2, 4], [2, 1])}
@@ -164,7 +167,8 @@ def test_compiled_modules_and_parts_compile_nothing(inference):
     fast = orchestrator.compile(model)
     assert summary(fast, x) == summary(model, x)
     assert summary(nn.Sequential(fast), x) == summary(nn.Sequential(model), x)
-    assert summary(nn.Sequential(fast, torch.jit.script(nn.Tanh())), x).outputs == [2, 3]
+    if hasattr(torch.jit, "script"):
+        assert summary(nn.Sequential(fast, torch.jit.script(nn.Tanh())), x).outputs == [2, 3]
     assert summary(Lambda(lambda m, x: fast(x)), x).outputs == [2, 3]
     assert not fast.outcomes
 

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from support.models import Lambda, assert_same, check, checked, mlp, statuses
+from support.models import Lambda, assert_same, check, checked, statuses
 from torch import nn
 
 import orchestrator
@@ -21,17 +21,14 @@ class Batch:
     scale: float
 
 
-def test_inputs_of_any_layout_share_one_executable():
-    model = mlp()
+def test_inputs_with_gaps_share_one_executable_and_another_order_of_axes_gets_its_own():
+    model = Lambda(lambda self, x: x.sin() + 1)
     fast = checked(model, torch.randn(6, 4))
-    for x in (
-        torch.randn(4, 6).t(),
-        torch.randn(12, 9)[::2, 3:7],
-        torch.randn(4).expand(6, 4),
-        torch.randn(25)[1:].view(6, 4),
-    ):
-        check(fast, model, x)
-    assert statuses(fast) == ["compiled"]
+    with_gaps = [torch.randn(12, 9)[::2, 3:7], torch.randn(4).expand(6, 4), torch.randn(25)[1:].view(6, 4)]
+    for inputs, count in ((with_gaps, 1), ([torch.randn(4, 6).t(), torch.randn(8, 6)[::2].t()], 2)):
+        for x in inputs:
+            assert check(fast, model, x).stride() == model(x).stride()
+        assert statuses(fast) == ["compiled"] * count
 
 
 def test_other_shapes_ranks_and_dtypes_get_their_own():
@@ -97,8 +94,10 @@ def test_one_tensor_passed_twice_and_overlapping_tensors():
     assert fast(x, torch.ones(4)).tolist() == [3] * 4
     whole = torch.ones(8)
     assert fast(whole[:4], whole[4:]).tolist() == [2] * 4
+    twin = whole.clone()
+    assert_same(fast(whole[:4], whole[1:5]), model(twin[:4], twin[1:5]))
     with pytest.raises(orchestrator.UsageError, match="overlaps"):
-        fast(whole[:4], whole[1:5])
+        orchestrator.compile(model, fullgraph=True)(whole[:4], whole[1:5])
 
 
 def test_an_input_that_is_also_a_weight_is_not_mistaken_for_it():
@@ -156,7 +155,9 @@ def test_arguments_that_the_model_ignores_cost_no_trace(inference):
         lambda: torch.ones(2, 2, device="meta"),
     ],
 )
-def test_a_tensor_that_a_library_would_misread_is_refused(make):
-    fast = checked(Lambda(lambda self, x: x * 2), torch.ones(2, 2))
+def test_a_tensor_that_a_library_would_misread_never_reaches_one(make):
+    model = Lambda(lambda self, x: x * 2)
+    found, expected = checked(model, torch.ones(2, 2))(make()), model(make())
+    assert repr(found) == repr(expected)
     with pytest.raises(orchestrator.UsageError):
-        fast(make())
+        orchestrator.compile(model, fullgraph=True)(make())

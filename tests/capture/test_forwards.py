@@ -25,6 +25,7 @@ def test_a_cast_to_16_bits_rounds():
     checked(Lambda(lambda self, x: (x - x.bfloat16().float(), (x.half() * 3).long())), torch.randn(40) * 1000)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_part():
     model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(mlp()))
     fast = checked(model, torch.randn(4))

@@ -69,9 +69,11 @@ def cached_ones(count):
 
 def test_a_lazily_built_table_holds_no_placeholder(inference):
     model, x = Table(), torch.randn(5)
-    found = orchestrator.compile(model)(x)
+    fast = orchestrator.compile(model, fullgraph=True)
+    fast.prepare(x)
     assert (model.table, model.length) == (None, 0)
-    assert type(cached_ones(5)) is torch.Tensor
+    found = fast(x)
+    assert (type(model.table), type(cached_ones(5)), model.length) == (torch.Tensor, torch.Tensor, 5)
     assert_same(found, model(x))
     cached_ones.cache_clear()
     traces = len(inference.events("trace"))
@@ -119,35 +121,35 @@ def swallow_the_error(self, x):
         (lambda self, x: torch.tensor(x.tolist()), "needs the values"),
         (lambda self, x: x.clone().apply_(abs), "needs the values"),
         (swallow_the_error, "needs the values"),
-        (lambda self, x: x if random.random() < 2 else -x, "random generator"),
-        (lambda self, x: x * np.random.rand(), "random generator"),
-        (lambda self, x: x * time.time(), "something else on each call"),
-        (lambda self, x: torch.manual_seed(0) and torch.rand(3), "seeds torch"),
+        (lambda self, x: x if random.random() < 2 else -x, "uses `random`"),
+        (lambda self, x: x * np.random.rand(), "uses `rand`"),
+        (lambda self, x: x * time.time(), "uses `time`"),
+        (lambda self, x: torch.manual_seed(0) and torch.rand(3), "cannot be traced"),
         (lambda self, x: torch.rand(3, generator=self.generator), "Generator"),
         (lambda self, x: x if x.grad is None else x + 1, "reads a gradient"),
         (lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cannot be traced"),
-        (lambda self, x: x + ((zeros := torch.zeros(3)).numpy().fill(1) or zeros), "read-only"),
+        (lambda self, x: x + ((zeros := torch.zeros(3)).numpy().fill(1) or zeros), "it changes"),
         (count_globally, "changes `CALLS`"),
         (count_in_attribute, "changes `count`"),
         (behave_differently_at_first, "changes `count`"),
         (keep_in_attribute, "keeps a computed tensor in `Lambda.last`"),
-        (lambda self, x: COLLECTED.append(x * 2), "keeps a computed tensor in `COLLECTED`"),
+        (lambda self, x: COLLECTED.append(x * 2), "changes `COLLECTED`"),
         (lambda self, x: x @ torch.ones(7), "RuntimeError"),
     ],
 )
-def test_what_an_executable_cannot_repeat_is_an_error_at_the_users_code(function, message):
+def test_with_fullgraph_what_an_executable_cannot_repeat_is_an_error_at_the_users_code(function, message):
     model, state = Lambda(function, count=0, generator=torch.Generator()), random.getstate()
     with pytest.raises(orchestrator.CompileError, match=message) as raised:
-        orchestrator.compile(model)(torch.ones(3))
+        orchestrator.compile(model, fullgraph=True)(torch.ones(3))
     assert str(Path(__file__).parents[1]) in str(raised.value)
     assert (model.count, CALLS, COLLECTED, hasattr(model, "last"), random.getstate()) == (0, 0, [], False, state)
 
 
-def test_a_hook_that_collects_outputs_is_an_error_on_a_hit_too():
+def test_with_fullgraph_a_hook_that_collects_outputs_is_an_error_on_a_hit_too():
     model, x, outputs = mlp(), torch.randn(2, 4), []
-    fast = checked(model, x)
+    check(fast := orchestrator.compile(model, fullgraph=True), model, x)
     hook = model[0].register_forward_hook(lambda module, args, output: outputs.append(output))
-    with pytest.raises(orchestrator.CompileError, match="keeps a computed tensor in `outputs`"):
+    with pytest.raises(orchestrator.CompileError, match="changes `outputs`"):
         fast(x)
     assert outputs == []
     hook.remove()
@@ -155,19 +157,20 @@ def test_a_hook_that_collects_outputs_is_an_error_on_a_hit_too():
 
 
 def test_logs_and_signal_handlers_are_not_the_models_side_effects(caplog):
-    received = []
-
     def function(self, x):
         logging.getLogger("model").warning("hello")
-        signal.raise_signal(signal.SIGUSR1)
-        return x + 1
+        for _ in range(30):
+            x = x + 1
+        return x
 
-    before = signal.signal(signal.SIGUSR1, lambda *_: received.append(None))
+    received, before = [], signal.signal(signal.SIGPROF, lambda *_: received.append(None))
+    signal.setitimer(signal.ITIMER_PROF, 0.002, 0.002)
     try:
-        assert orchestrator.compile(Lambda(function))(torch.ones(1)) == 2
+        assert orchestrator.compile(Lambda(function), fullgraph=True)(torch.ones(1)) == 31
     finally:
-        signal.signal(signal.SIGUSR1, before)
-    assert len(received) == caplog.text.count("hello") > 0
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
+    assert (bool(received), "hello" in caplog.text) == (True, True)
 
 
 def test_two_buffers_that_start_as_one_tensor_part_ways():

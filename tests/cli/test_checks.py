@@ -12,7 +12,7 @@ from torch import nn
 
 class Drifting(nn.Tanh):
     def forward(self, x):
-        return super().forward(x) + (x.shape[0] > {limit} and torch.overrides.has_torch_function((x,)))
+        return super().forward(x) + ({drifts} and not torch.overrides.has_torch_function((x,)))
 
 class Net(nn.Module):
     def __init__(self):
@@ -32,8 +32,8 @@ JOB = '[[job]]\nname = "{0}"\nfactory = "models.py:net"\nmode = "{0}"\ndynamic.x
 
 @pytest.fixture
 def project(orchestrate, tmp_path):
-    def command(*arguments, limit=99, factor=2, modes=("inference",)):
-        (tmp_path / "models.py").write_text(MODELS.format(limit=limit, factor=factor))
+    def command(*arguments, drifts=False, factor=2, modes=("inference",)):
+        (tmp_path / "models.py").write_text(MODELS.format(drifts=drifts, factor=factor))
         (tmp_path / "orchestrate.toml").write_text("".join(map(JOB.format, modes)))
         line = [sys.executable, "-B", "-m", "orchestrator", *arguments]
         done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
@@ -63,9 +63,44 @@ def test_verify_passes_in_every_mode_at_the_example_and_both_ends(project):
 
 
 def test_verify_fails_on_a_mismatch_and_names_the_first_layer_that_diverges(project):
-    project("compile", limit=0)
-    status, output = project("verify", "--modules", "last,first,act", limit=0)
+    project("compile")
+    assert project("verify", "--modules", "last,first,act")[0] == 0
+    status, output = project("verify", "--modules", "last,first,act", drifts=True)
     assert status == 1
     assert "inference: example: MISMATCH in output" in output
     assert "inference: layers: MISMATCH in layer act" in output
-    assert "--modules names 'nope'" in project("verify", "--modules", "nope", limit=0)[1]
+    assert "--modules names 'nope'" in project("verify", "--modules", "nope", drifts=True)[1]
+
+
+SPLIT = """
+import torch
+from torch import nn
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+    def forward(self, x):
+        return self.body(x) if x.sum() > 0 else x.item()
+
+def net():
+    return Gated(), (torch.ones(6, 4),)
+
+def nothing_to_compile():
+    return Gated(), (-torch.ones(1),)
+"""
+
+
+def test_a_split_model_is_compiled_explained_and_verified(project, tmp_path):
+    (tmp_path / "split.py").write_text(SPLIT)
+    (tmp_path / "split.toml").write_text(JOB.format("inference").replace("models.py", "split.py"))
+    assert project("compile", "split.toml")[0] == 0
+    status, output = project("explain", "split.toml")
+    assert status == 0
+    assert f"the model (Gated): plain; {tmp_path}/split.py:11" in output
+    assert "body (Sequential): compiled" in output
+    status, output = project("verify", "split.toml")
+    assert (status, output.count("equal")) == (0, 3), output
+    status, output = project("compile", "split.py:nothing_to_compile")
+    assert (status, "None of its children can be compiled" in output) == (1, True)

@@ -50,5 +50,6 @@ def test_a_distribution_validates_its_arguments(monkeypatch):
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # Any optimizer may have reset it.
     model = Lambda(lambda self, x, scale: torch.distributions.Normal(x, scale).log_prob(x * 2))
     fast = checked(model, torch.randn(3), torch.ones(3))
-    with pytest.raises(orchestrator.RunError, match="not valid"):
+    with pytest.raises(orchestrator.RunError, match="invalid values") as raised:
         fast(torch.randn(3), -torch.ones(3))
+    assert isinstance(raised.value, ValueError)

@@ -8,7 +8,7 @@ from support.models import Lambda, check, checked, mlp, statuses
 from torch import nn
 
 import orchestrator
-from orchestrator.dispatch import engine
+from orchestrator.dispatch import engine, holdings
 
 pytestmark = pytest.mark.usefixtures("inference")
 FREE = {"args": {0: "n"}}
@@ -49,14 +49,14 @@ def test_slices_are_right_at_sizes_below_their_bounds():
 
 def test_an_index_past_a_short_axis_is_an_error():
     fast = sweep(Lambda(lambda self, x: x[2] + x.sum()), [5, 3])
-    with pytest.raises(orchestrator.CompileError, match="out of"):
+    with pytest.raises(IndexError, match="out of"):
         fast(torch.randn(2))
 
 
 def test_the_end_of_a_range_and_past_it():
     model = Lambda(lambda self, x: x + self.table[: x.shape[0]], table=torch.randn(16))
     fast = sweep(model, [4, 16, 1])
-    with pytest.raises(orchestrator.CompileError, match="broadcast"):
+    with pytest.raises(RuntimeError, match="must match"):
         fast(torch.randn(17))
     check(fast, model, torch.randn(15))
 
@@ -67,7 +67,7 @@ def test_two_axes_that_must_agree():
         fast = orchestrator.compile(model, dynamic={"args[0]": {0: labels[0]}, "args[1]": {0: labels[1]}})
         for a, b in ((4, 4), (9, 9), (4, 1), (1, 1)):
             check(fast, model, torch.randn(a), torch.randn(b))
-        with pytest.raises(orchestrator.CompileError):
+        with pytest.raises(RuntimeError, match="must match"):
             fast(torch.randn(4), torch.randn(5))
 
 
@@ -75,7 +75,7 @@ def test_an_axis_that_must_divide_by_six():
     fast = sweep(Lambda(lambda self, x: x.view(-1, 6).sum(0)), [12, 60, 18])
     assert statuses(fast) == ["compiled"]
     check(fast, fast._engine.model, torch.randn(6))
-    with pytest.raises(orchestrator.CompileError, match="invalid"):
+    with pytest.raises(RuntimeError, match="invalid"):
         fast(torch.randn(13))
 
 
@@ -119,9 +119,34 @@ def test_an_entry_for_one_shape_does_not_stand_in_for_free_axes():
     assert orchestrator.compile(model, dynamic={"input": {0: "batch"}}).prepare(x).status == "compiled"
 
 
+def test_an_axis_becomes_free_once_it_has_changed_and_a_restart_takes_any_entry_that_fits(inference):
+    model = Lambda(lambda self, x, mask: (x * mask[..., None]).sum(1))
+    shapes = [(2, 5), (2, 7), (2, 3), (4, 9), (6, 2), (3, 3), (2, 5)]
+    fast = orchestrator.compile(model)
+    for shape in shapes:
+        check(fast, model, torch.randn(*shape, 4), torch.rand(shape))
+    assert statuses(fast) == ["compiled"] * 3
+    restarted = orchestrator.compile(model, on_miss="error")
+    for shape in reversed(shapes):
+        check(restarted, model, torch.randn(*shape, 4), torch.rand(shape))
+
+
+def test_true_frees_every_axis_from_the_first_call():
+    assert statuses(sweep(Lambda(lambda self, x: x.sin()), [4, 9, 2], dynamic=True)) == ["compiled"]
+
+
+def test_a_channels_last_input_keeps_its_layout_at_every_size():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU())
+    fast = orchestrator.compile(model, dynamic={"input": {0: "batch", 3: "width"}})
+    for batch, width in ((2, 6), (3, 9), (5, 7)):
+        x = torch.randn(batch, 6, width, 3).permute(0, 3, 1, 2)
+        assert check(fast, model, x).stride() == model(x).stride()
+    assert statuses(fast) == ["compiled"]
+
+
 def test_ever_new_shapes_bring_advice_and_bounded_memory(caplog, monkeypatch):
-    monkeypatch.setattr(engine, "MAX_EXECUTABLES", 3)
-    fast = sweep(Lambda(lambda self, x: x.t()), range(1, 10), dynamic=None)
+    monkeypatch.setattr(holdings, "MAX_EXECUTABLES", 3)
+    fast = sweep(Lambda(lambda self, x: x.t()), range(1, 10), dynamic=False)
     assert caplog.text.count("dynamic={'args[0]': {0: 'batch'}}") == 1
     mapped = Path("/proc/self/maps").read_text()
     assert sum(f"/{outcome.path.split('/')[-1]}" in mapped for outcome in fast.outcomes) == 3

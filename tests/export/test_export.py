@@ -128,7 +128,7 @@ def test_weights_can_be_left_out(exported):
     ("change", "message"),
     [
         (lambda listing, _: listing.update(torch="1.0.0 abc"), "is for torch 1.0.0"),
-        (lambda listing, _: listing.update(format=2), "has format 2"),
+        (lambda listing, _: listing.update(format=3), "has format 3"),
         (lambda listing, _: listing["programs"][0].update(target="x86-64+sm_10"), r"is for target x86-64\+sm_10"),
         (lambda _, contents: contents.update({"../escaped": b""}), "no part of one"),
         (lambda _, contents: contents.update({next(n for n in contents if n.endswith(".so")): b""}), "checksum"),

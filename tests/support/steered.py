@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import types
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -66,7 +65,7 @@ class Steered(nn.Module):
         h = steered_helper.scale(self.scale(h)) * gain + self.listed[0]
         h = h + self.tensor.max() + TENSOR.max() + torch.tensor(ARRAY).max() + torch.from_numpy(SHARED_ARRAY).max()
         h = h * float(os.environ.get("STEERED", 1)) * (int(os.environ.get("RANK", 0)) + 1)
-        h = h * float(Path("factor.txt").read_text() if Path("factor.txt").exists() else 1) + torch.ones(4) / 3
+        h = h + torch.ones(4) / 3
         if mask is not None:
             h = h * mask
         return (self.finish(h), h)[self.pick]
@@ -116,11 +115,9 @@ NEW_CODE = {
 NEW_SURROUNDINGS = {
     "environment variable": lambda m, p: p.setenv("STEERED", "3"),
     "rank": lambda m, p: p.setenv("RANK", "1"),
-    "file": lambda m, p: Path("factor.txt").write_text("3"),
 }
 
 
 def restore():
     TENSOR.copy_(torch.linspace(0, 1, 5000))
     ARRAY[:] = SHARED_ARRAY[:] = np.linspace(0, 1, 5000, dtype=np.float32)
-    Path("factor.txt").unlink(missing_ok=True)

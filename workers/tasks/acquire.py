@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from orchestrator import settings
+from orchestrator.api.explanation import explain
 from orchestrator.api.module import CompiledModule, compile
 from orchestrator.api.step import CompiledStep, compile_step
 from orchestrator.errors import CompileError
@@ -15,7 +16,7 @@ from orchestrator.job import Job, Work
 from orchestrator.timing.log import logger
 
 from ..process.worker import Context
-from .ends import at_ones
+from .ends import at_ends, at_ones
 from .factory import build
 
 # The log has an event when a phase ends, which tells what begins.
@@ -29,8 +30,11 @@ def acquire(work: Work, context: Context) -> dict[str, Any]:
     with torch.set_grad_enabled(work.job.mode != "inference"):
         fast = compiled(example, work.job, on_miss="compile")
         outcome = fast.prepare(*example.args, **example.kwargs)
-        for _, args, kwargs in at_ones(example, work.job) if work.job.dynamic else ():
-            with contextlib.suppress(CompileError):  # The model may not work at size 1.
+        variants = [*at_ones(example, work.job)] if work.job.dynamic else []
+        if work.job.dynamic and is_split(fast):  # A child's axis becomes free only once its size has changed.
+            variants += at_ends(example, work.job, [])
+        for _, args, kwargs in variants:
+            with contextlib.suppress(CompileError):  # The model may not work at these sizes.
                 fast.prepare(*args, **kwargs)
     return outcome._asdict()
 
@@ -49,6 +53,10 @@ def compiled(example: Example, job: Job, on_miss: str) -> CompiledModule | Compi
             example.model, example.optimizer, accumulate=job.accumulate, iterations=job.iterations, **keywords
         )
     return compile(example.model, **keywords)
+
+
+def is_split(fast: CompiledModule | CompiledStep) -> bool:
+    return isinstance(fast, CompiledModule) and explain(fast).parts[0].status == "plain"
 
 
 def _tell_stages(context: Context) -> None:

@@ -1,5 +1,6 @@
 """The tasks behind `orchestrate explain` and `orchestrate verify`."""
 
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import orchestrator
+from orchestrator.api.module import CompiledModule
 from orchestrator.arguments import tree
 from orchestrator.cache.store import Cache
 from orchestrator.details import Details
@@ -16,12 +18,14 @@ from orchestrator.example import Example
 from orchestrator.job import Job, Work
 
 from ..process.worker import Context
-from .acquire import compiled
+from .acquire import compiled, is_split
 from .ends import at_ends
 from .factory import build
 
 _TOLERANCES = {torch.float16: 3e-2, torch.bfloat16: 3e-2}
 _DEFAULT_TOLERANCE = 1e-4
+# An attribute would not do, since a forward that keeps tensors in one cannot be compiled.
+_taps: contextvars.ContextVar[dict[str, Tensor]] = contextvars.ContextVar("taps")
 
 
 def explain(work: Work, context: Context) -> dict[str, Any]:
@@ -41,23 +45,38 @@ def verify(work: Work, context: Context) -> dict[str, Any]:
             "checks": [{"at": "example", "difference": None, "problem": f"not cached: {found['reason']}"}],
         }
     checks = [{"at": "example", **_compare(example, job, tolerance)}]
-    entry = Cache().entry(found["key"])
+    # No one entry says which sizes a split model takes, so there the plain model is asked.
+    entry = None if found["split"] else Cache().entry(found["key"])
     for name, args, kwargs in at_ends(example, job, [*Details.read(entry.details).conditions] if entry else []):
-        checks.append(
-            {"at": name, **_compare(dataclasses.replace(example, args=tuple(args), kwargs=kwargs), job, tolerance)}
-        )
+        variant = dataclasses.replace(example, args=tuple(args), kwargs=kwargs)
+        if entry or _works_plainly(variant):
+            checks.append({"at": name, **_compare(variant, job, tolerance)})
     if names := work.arguments["modules"]:
         checks.append({"at": "layers", **_compare_layers(example, job, names, tolerance)})
     return {"ok": not any(check["problem"] for check in checks), "checks": checks}
 
 
 def _look_up(example: Example, job: Job) -> dict[str, Any]:
+    fast = compiled(example, job, "error")
     try:
         with torch.set_grad_enabled(job.mode != "inference"):
-            key = compiled(example, job, "error").prepare(*example.args, **example.kwargs).key
+            key = fast.prepare(*example.args, **example.kwargs).key
     except orchestrator.CacheMiss as miss:
         return {"ok": False, "key": None, "reason": miss.reason}
-    return {"ok": True, "key": key, "reason": None}
+    found = {"ok": True, "key": key, "reason": None, "split": is_split(fast)}
+    if isinstance(fast, CompiledModule):
+        explanation = orchestrator.explain(fast)
+        found |= dataclasses.asdict(explanation) | {"lines": explanation.lines()}
+    return found
+
+
+def _works_plainly(example: Example) -> bool:
+    twin = copy.deepcopy(example)
+    try:
+        twin.model(*twin.args, **twin.kwargs)
+    except Exception:
+        return False
+    return True
 
 
 def _compare(example: Example, job: Job, tolerance: float | None) -> dict[str, Any]:
@@ -92,20 +111,24 @@ class _Tapped(nn.Module):
     def __init__(self, model: nn.Module, names: list[str]) -> None:
         super().__init__()
         self.model = model
-        self.taps: dict[str, Any] = {}
         for name in names:
-            model.get_submodule(name).register_forward_hook(functools.partial(self._tap, name))
+            model.get_submodule(name).register_forward_hook(functools.partial(_tap, name))
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        self.model(*args, **kwargs)
-        taps = dict(self.taps)
-        self.taps.clear()
+        taps: dict[str, Tensor] = {}
+        token = _taps.set(taps)
+        try:
+            self.model(*args, **kwargs)
+        finally:
+            _taps.reset(token)
         return taps
 
-    def _tap(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        while any(tap == name or tap.startswith((f"{name}[", f"{name}.")) for tap in self.taps):
-            name += " again"
-        self.taps.update({path: tensor.clone() for path, tensor in _named(name, output).items()})
+
+def _tap(name: str, module: nn.Module, args: Any, output: Any) -> None:
+    taps = _taps.get()
+    while any(tap == name or tap.startswith((f"{name}[", f"{name}.")) for tap in taps):
+        name += " again"
+    taps.update({path: tensor.clone() for path, tensor in _named(name, output).items()})
 
 
 def _compare_layers(example: Example, job: Job, names: list[str], tolerance: float | None) -> dict[str, Any]:

@@ -54,7 +54,8 @@ def by_aten(graph: Graph, sample: Sample, call: Caller = plain_call) -> Results:
 
 
 def leaves_model_alone(graph: Graph, call: RealCall) -> bool:
-    return not call.run.assignments and all(index < len(call.request.call.inputs) for index in graph.mutated)
+    assigns = call.run.assignments or call.run.writes
+    return not assigns and all(index < len(call.request.call.inputs) for index in graph.mutated)
 
 
 def by_model(graph: Graph, sample: Sample, call: RealCall) -> Results:
@@ -79,7 +80,7 @@ def by_model(graph: Graph, sample: Sample, call: RealCall) -> Results:
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
         _same_draws(graph, sample.device),
     ):
-        result = (request.model if request.hooks else request.model.forward)(*args, **kwargs)
+        result = request.run(args, kwargs)
     returned = _returned(call, result, boxes)
     results = {("result", position): tensor for position, tensor in returned.items()}
     results |= {("after", index): tensors[index] for index in written}

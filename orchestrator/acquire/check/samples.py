@@ -10,7 +10,8 @@ from torch import Tensor
 from ...capture.dry_run import DryRun
 from ...compiler.graph import Graph, Input, all_inputs, symbols_in
 from ...notation import evaluate, first_broken
-from ..executable import Executable, with_strides
+from ..autograd import with_strides
+from ..executable import Executable
 from ..request import Request, named_weights
 
 # A model on the meta device, or in another process, may be far too large to be made up here.

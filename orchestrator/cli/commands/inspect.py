@@ -124,8 +124,8 @@ def _entry(folder: Path, depth: int) -> _Stored:
 def _export(file: Path, depth: int) -> _Stored:
     with zipfile.ZipFile(file) as archive:
         export = json.loads(archive.read("export.json"))
-    if export["format"] != 1:
-        raise CacheError(f"{file} is an export of format {export['format']!r}, and this Orchestrate reads format 1")
+    if export["format"] not in (1, 2):
+        raise CacheError(f"{file} is an export of format {export['format']!r}, and this Orchestrate reads 1 and 2")
     programs = [{name: program[name] for name in ("key", "target", "inputs")} for program in export["programs"]]
     facts = {"path": str(file), "torch": export["torch"], "has_weights": export["has_weights"], "programs": programs}
     lines = [

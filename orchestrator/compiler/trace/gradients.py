@@ -1,12 +1,17 @@
 """Tracing the backward pass."""
 
+import functools
+from collections import defaultdict
 from collections.abc import KeysView, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .tracer import Tracer, Untraceable, storage_of
+from ...compat import private, purity
+from ...compat.tracing import storage_of
+from ..graph import Graph
+from .tracer import Tracer, Untraceable
 
 
 def trace_backward(tracer: Tracer, returned: list[Tensor]) -> dict[str, Any]:
@@ -19,27 +24,63 @@ def trace_backward(tracer: Tracer, returned: list[Tensor]) -> dict[str, Any]:
     differentiable = [outputs[position] for position in positions]
     reaches = [sources_of(tracer, output) for output in differentiable]
     ancestors = [_nodes(output) - {output.grad_fn} for output in differentiable]
+    inner = [at for at in positions if any(outputs[at].grad_fn in before for before in ancestors)]
     storages = [*map(storage_of, outputs)]
     tangents = [
         tracer.declare("tangent", tracer.layout_of(output)[0], output.dtype, output.device) for output in differentiable
     ]
+    if len(differentiable) > 1:
+        _silence_unused(differentiable, tracer.declare("tangent", [len(positions)], torch.bool, tangents[0].device))
     checked = tracer.faults.state()
     found = gradients_of(tracer, differentiable, tangents)
     tracer.faults.forget_since(checked)  # The backward runs only after the forward has passed its checks.
     return {
         "differentiable": positions,
         "reaches": reaches,
-        "inner": [at for at in positions if any(outputs[at].grad_fn in before for before in ancestors)],
+        "inner": sorted(inner, key=lambda at: len(ancestors[positions.index(at)])),  # Each after its own ancestors.
         "shared": [at for at in positions if storages.count(storages[at]) > 1],
         "gradients": [(index, tracer.name_of(gradient)) for index, gradient in found.items()],
     }
+
+
+def require_no_views_of_inputs(graph: Graph) -> None:
+    """Autograd learns only of an executable's outputs, so a gradient may reach the caller in no other way."""
+    inputs = {description.name for description in graph.inputs}
+    if not inputs.isdisjoint(graph.storages):
+        raise Untraceable("with gradients on, it returns a view of an input or a weight")
+
+
+def require_no_gradient_in_writes(tracer: Tracer) -> None:
+    if any(source.grad_fn for source in tracer.sources):
+        raise Untraceable("it writes something that needs a gradient into an input or a buffer, in place")
+
+
+def _silence_unused(outputs: list[Tensor], are_used: Tensor) -> None:
+    """Cut off, at run time, whatever only unused outputs lead to.
+
+    Their tangents are zeros, but zero times an infinite derivative is NaN, which would reach the shared parameters.
+    """
+    users: dict[Any, set[int]] = defaultdict(set)
+    for position, output in enumerate(outputs):
+        for node in _nodes(output):
+            users[node].add(position)
+
+    def silence(mine: set[int], shared: list[bool], gradients: Sequence[Tensor | None], _: Any) -> Any:
+        is_used = functools.reduce(torch.logical_or, (are_used[position] for position in sorted(mine)))
+        pairs = zip(gradients, shared, strict=True)
+        return tuple(torch.where(is_used, each, 0) if cut and each is not None else each for each, cut in pairs)
+
+    for node, mine in users.items():
+        shared = [following is not None and users[following] != mine for following, _ in node.next_functions]
+        if any(shared):
+            node.register_hook(functools.partial(silence, mine, shared))
 
 
 def gradients_of(tracer: Tracer, outputs: Sequence[Tensor], tangents: Sequence[Tensor]) -> dict[int, Tensor]:
     """The gradient of each source that has one, by its index."""
     leaves = {id(leaf): leaf for output in outputs for leaf in _leaves(tracer, output)}
     # Modes of the forward do not reach the backward of a loop that calls it outside them, as torch advises.
-    with torch._C._DisableAutocast():
+    with private.without_autocast():
         gradients = torch.autograd.grad(outputs, [*leaves.values()], tangents, allow_unused=True)
         found: dict[int, Tensor] = {}
         for leaf, gradient in zip(leaves.values(), gradients, strict=True):
@@ -63,7 +104,7 @@ def _leaves(tracer: Tracer, output: Tensor) -> list[Tensor]:
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             tracer.doubt = "replay cannot see a hand-written backward"
         if hasattr(node, "variable"):
-            if node.variable._backward_hooks and not tracer.is_fake(node.variable):
+            if purity.has_gradient_hooks(node.variable) and not tracer.is_fake(node.variable):
                 raise Untraceable("a weight with a gradient hook is handed straight to an autograd.Function")
             leaves.append(node.variable)
     return leaves

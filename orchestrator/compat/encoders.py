@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import private
-from ..compat.patches import patched
+from . import private
+from .patches import patched
 
 
 @contextlib.contextmanager

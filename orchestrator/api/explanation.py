@@ -1,0 +1,72 @@
+"""`orchestrator.explain`: which parts of a compiled model are executables, and why the others run plainly."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..dispatch.part import Part
+from ..errors import UsageError
+from .module import CompiledModule
+
+
+@dataclass(frozen=True)
+class PartReport:
+    name: str
+    """The module's name in the model. It is empty for the model itself."""
+    type: str
+    status: Literal["compiled", "pending", "plain", "not called"]
+    """A module that is compiled for some calls and plain for others is "plain", and has keys too."""
+    keys: list[str]
+    """Of its executables."""
+    reasons: list[str]
+    """The line at which its forward cannot be compiled, and why."""
+    notes: list[str]
+    """How its executables were checked, and why it must be traced in every process, if it must."""
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """It prints as a line for each part."""
+
+    parts: list[PartReport]
+    share: float
+    """Of the time of the calls so far, the share that was spent in executables."""
+
+    def lines(self) -> list[str]:
+        lines = []
+        for part in self.parts:
+            entries = f" ({', '.join(key[:6] for key in part.keys)})" if part.keys else ""
+            facts = "; ".join([f"{part.status}{entries}", *part.reasons, *part.notes])
+            lines.append(f"{part.name or 'the model'} ({part.type}): {facts}")
+        return [*lines, f"{self.share:.0%} of the work is compiled"]
+
+    def __repr__(self) -> str:
+        return "\n".join(self.lines())
+
+
+def explain(fast: CompiledModule) -> Explanation:
+    """What has become of each part of `fast`, in the calls so far. It runs and compiles nothing."""
+    if not isinstance(fast, CompiledModule):
+        raise UsageError(f"explain takes what orchestrator.compile returns, and this is a {type(fast).__name__}")
+    split = fast._orchestrate_split
+    order = {id(module): index for index, module in enumerate(split.root.engine.model.modules())}
+    children = [part for identity, part in sorted(split.parts.items(), key=lambda item: order.get(item[0], 0))]
+    root = _report(split.root)
+    if root.status != "plain":
+        return Explanation([root], float(root.status == "compiled"))
+    share = sum(part.seconds for part in children) / split.seconds if split.seconds > 0 else 0.0
+    return Explanation([root, *map(_report, children)], min(share, 1.0))
+
+
+def _report(part: Part) -> PartReport:
+    bindings = part.engine.bindings()
+    executables = {binding.executable.key: binding.executable for binding in bindings}
+    notes = [f"traced in every process, since {binding.doubt}" for binding in bindings if binding.doubt]
+    for details in (executable.details for executable in executables.values()):
+        notes += filter(None, (details.check, details.caution and f"built with caution: {details.caution}"))
+    status: Literal["compiled", "pending", "plain", "not called"] = "plain" if part.doubts else "not called"
+    if bindings and not part.doubts:
+        status = "pending" if any(each.is_promise for each in executables.values()) else "compiled"
+    reasons = [*dict.fromkeys(doubt.reason for doubt in part.doubts.values())]
+    return PartReport(
+        part.name, type(part.engine.model).__name__, status, [*executables], reasons, [*dict.fromkeys(notes)]
+    )

@@ -1,0 +1,19 @@
+"""What the backward pass that is running was asked for."""
+
+import sys
+import traceback
+from typing import Any
+
+import torch
+
+_ASKERS = (torch.autograd.grad.__code__, torch.autograd.backward.__code__)
+
+
+def gradient_targets() -> list[Any]:
+    """The `inputs` of `torch.autograd.grad` or `backward`. The engine has no way to tell a node about them.
+
+    All threads are searched, since on a GPU the backward runs on a thread of its own.
+    """
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    asked = (frame.f_locals["inputs"] for frame in frames if any(frame.f_code is code for code in _ASKERS))
+    return [target for inputs in asked for target in torch.utils._pytree.tree_leaves(inputs)]

@@ -1,0 +1,43 @@
+"""What following a forward needs to know of CPython's insides."""
+
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
+"""The table behind `os.environ`."""
+READS_A_VARIABLE = type(os.environ).__getitem__.__code__
+READS_ALL_VARIABLES = (type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__)
+
+
+def keep_tracing_after_a_raise(frame: FrameType, on_line: Callable[..., Any]) -> None:
+    """Call this before a trace function raises, so that the forward's `finally` blocks are followed too.
+
+    Python answers the raise by removing the thread's trace function, and then the frame's. So the frame is given one
+    that puts both back as it is dropped.
+    """
+    frame.f_trace = _PutsTracingBack(frame, sys.gettrace(), on_line)
+
+
+class _PutsTracingBack:
+    def __init__(self, frame: FrameType, on_call: Any, on_line: Callable[..., Any]) -> None:
+        self._frame, self._on_call, self._on_line = frame, on_call, on_line
+
+    def __call__(self, *event: Any) -> Any:
+        return self._on_line(*event)
+
+    def __del__(self) -> None:
+        sys.settrace(self._on_call)
+        self._frame.f_trace = self._on_line
+
+
+def refresh_variables(frame: FrameType) -> None:
+    """Call this last in a trace function that has read `f_locals`.
+
+    Before 3.13, Python copies `f_locals` back into the frame afterwards, which would erase what another thread has
+    assigned to a closure's variable in the meantime.
+    """
+    if frame.f_code.co_freevars:
+        frame.f_locals  # noqa: B018

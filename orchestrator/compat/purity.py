@@ -1,0 +1,152 @@
+"""What we know of torch's and transformers' insides: which of their code and natives a forward may use unseen."""
+
+import contextlib
+import gc
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+# Fake tensors, free sizes and operators run much Python of their own, none of which is the model's.
+SKIPPED_FILES = ("_", "fx/", "utils/_", "jit/", "__init__.py", "overrides.py", "library.py", "compiler/")
+# These switch modes that each recorded step names, and keep their state only for the length of a `with` block.
+TRUSTED_FILES = (
+    "amp/autocast_mode.py",
+    "autograd/__init__.py",
+    "autograd/forward_ad.py",
+    "autograd/function.py",
+    "autograd/grad_mode.py",
+    "autograd/graph.py",
+    "autograd/profiler.py",
+    "backends/cuda/__init__.py",
+    "nn/attention/__init__.py",
+    "utils/checkpoint.py",
+    "utils/hooks.py",
+)
+SET_ATTRIBUTE = nn.Module.__setattr__.__code__
+REGISTER_BUFFER = nn.Module.register_buffer.__code__
+BUFFER_TABLE = "_buffers"
+_CALL = nn.Module._call_impl.__code__
+TRUSTED_CODE = (
+    SET_ATTRIBUTE,
+    REGISTER_BUFFER,
+    nn.Module.__getattr__.__code__,
+    nn.Module._wrapped_call_impl.__code__,
+    _CALL,
+    *(constant for constant in _CALL.co_consts if isinstance(constant, type(_CALL))),
+)
+# By the end of a file's name: functions that set something up once, or tell a fact that holds for the process's life.
+SET_UP_FUNCTIONS = {
+    "/torch/cuda/__init__.py": ("is_available", "is_initialized", "device_count"),
+    "/torch/cuda/graphs.py": ("is_current_stream_capturing",),
+    "/torch/distributed/__init__.py": ("is_available",),
+    "/transformers/utils/import_utils.py": ("__getattr__", "is_cuda_stream_capturing", "is_xpu_stream_capturing"),
+    "/transformers/utils/output_capturing.py": ("maybe_install_capturing_hooks",),
+}
+DYNAMO_ENTRY = ("_dynamo/eval_frame.py", "compile_wrapper")
+"""The function through which a call enters `torch.compile`."""
+
+# Python functions of torch in the skipped files that change the process. The others there only ask or compute.
+_CHANGES_THE_PROCESS = ("set_", "use_", "compile", "save", "load")
+_OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+# Natives that no torch function mode sees, and whose answers either are constant or are guarded as modes.
+_QUESTIONS = {
+    *("_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic", "_log_api_usage_once"),
+    *("is_grad_enabled", "is_inference_mode_enabled", "get_default_dtype", "_get_deterministic_algorithms"),
+    *("is_autocast_enabled", "is_autocast_cpu_enabled", "get_autocast_dtype", "_is_any_autocast_enabled"),
+    *("get_autocast_cpu_dtype", "get_autocast_gpu_dtype", "_is_autocast_available"),
+    *("_get_tracing_state", "_is_tracing", "_infer_size", "_len_torch_dispatch_stack"),
+    *("_are_functorch_transforms_active", "_get_dispatch_mode", "_get_dispatch_stack_at"),
+}
+VALUE_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, torch.Size)
+ATTENTION_SWITCHES: tuple[Callable[[], bool], ...] = (
+    torch.backends.cuda.flash_sdp_enabled,
+    torch.backends.cuda.mem_efficient_sdp_enabled,
+    torch.backends.cuda.math_sdp_enabled,
+    torch.backends.cuda.cudnn_sdp_enabled,
+)
+"""They govern the CPU too."""
+
+
+def is_pure_native(function: Any) -> bool:
+    """Whether a built-in function of torch is a torch call, which is recorded, or a harmless question."""
+    name = function.__name__
+    is_operator = getattr(torch._C._VariableFunctions, name, None) is function
+    return is_operator or name in _QUESTIONS or function.__module__ in _OPERATOR_MODULES
+
+
+def changes_the_process(function: Any) -> bool:
+    return bool(function.__module__ == "torch" and function.__name__.startswith(_CHANGES_THE_PROCESS))
+
+
+def is_harmless_base(kind: type) -> bool:
+    """Whether a native class of torch holds no state that could steer a model."""
+    harmless = (torch._C.TensorBase, torch._C._FunctionBase, torch._C._LegacyVariableBase, *VALUE_TYPES)
+    return kind in harmless or kind.__module__ == "torch.return_types" or type(kind).__name__ == "tensortype"
+
+
+def is_pure_script(value: Any) -> bool | None:
+    """Whether TorchScript only computes. None if `value` is no TorchScript."""
+    if isinstance(value, (torch._C.ScriptFunction, torch._C.ScriptMethod)):
+        graph = str(value.inlined_graph)  # type: ignore[union-attr]
+        return not any(node in graph for node in ("prim::SetAttr", "prim::Print", "prim::PythonOp"))
+    if type(value) is torch._C.ScriptModule:
+        return all(is_pure_script(value._get_method(name)) for name in value._method_names())
+    return None
+
+
+def overloads_of(operator: Any) -> list[Any]:
+    is_family = isinstance(operator, torch._ops.OpOverloadPacket)
+    return [getattr(operator, name) for name in operator.overloads()] if is_family else [operator]
+
+
+def declaration_of(operator: Any) -> str:
+    """A custom operator's name, with a digest of what it says that it changes and returns."""
+    declared = [f"{overload._schema} {overload.tags}" for overload in overloads_of(operator)]
+    return f"{operator}<{zlib.crc32(str(declared).encode()):08x}>"
+
+
+def attributes_put_on(tensor: torch.Tensor) -> list[str]:
+    """A fake tensor has attributes of its own, so there the answer is left to replay."""
+    return [] if type(tensor) not in (torch.Tensor, nn.Parameter) else [*vars(tensor)]
+
+
+def definitions_of(operator: Any) -> Callable[[], tuple[Any, ...]]:
+    """A function that gives what is registered for a custom operator, apart from its body."""
+    name = operator._schema.name
+    entry = torch._library.simple_registry.singleton.find(name)
+    definition = torch._library.custom_ops.OPDEFS.get(name)
+    fields = ("_abstract_fn", "_backward_fn", "_setup_context_fn")
+    return lambda: (entry.fake_impl.kernel, *(getattr(definition, field, None) for field in fields))
+
+
+def is_decomposed(operator: Any) -> bool:
+    """Whether a trace sees the operator's insides in place of the operator."""
+    return bool(operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def cache_of(cached_function: Any) -> tuple[dict[Any, Any], list[Any]]:
+    """The table inside a `functools.lru_cache`, and its keys and results, which it shows only to the collector."""
+    held = gc.get_referents(cached_function)
+    *_, table = (item for item in held if type(item) is dict and item is not vars(cached_function))
+    is_bounded = cached_function.cache_parameters()["maxsize"] is not None
+    return table, [item for item in held if type(item) is not type and item is not table] if is_bounded else [
+        *table.values()
+    ]
+
+
+def as_eager_dispatches() -> contextlib.AbstractContextManager[Any]:
+    """A trace swaps some of ATen's kernels for Python ones, which may return a copy where eager returns its input."""
+    context: contextlib.AbstractContextManager[Any] = torch._C._DisablePythonDispatcher()
+    return context

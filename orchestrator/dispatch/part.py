@@ -1,0 +1,177 @@
+"""One module of a compiled model: run its executable or, when in doubt, its own Python."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..arguments.call import outline_arguments
+from ..capture.forward import Entry, line_of
+from ..compat import children, private
+from ..errors import CacheMiss, CompileError, CompilerMissing, Obstacle, RunError, Unsupported, UnsupportedMode
+from ..outcome import Outcome
+from .binding import Binding
+from .engine import Engine
+from .refusals import after_refusal
+
+if TYPE_CHECKING:
+    from .split import Split
+
+# A child that needs more than this for one situation is given something new on each call, and is better left plain.
+MAX_EXECUTABLES_A_PART = 8
+_MAX_REPLAYS_A_PART = 32
+_MAX_SITUATIONS = 64
+
+
+class Doubt:
+    """Why a forward runs plainly. It is judged again after 1, 2, 4, ... calls, since its cause may pass."""
+
+    def __init__(self, reason: str, patience: float = 1, tries_children: bool = True) -> None:
+        self.reason, self.patience, self.tries_children = reason, patience, tries_children
+        self.calls_left = patience - 1
+
+
+class Part:
+    def __init__(self, split: "Split", name: str, engine: Engine) -> None:
+        self.name, self.engine = name, engine
+        """The name is the module's in the model, and empty for the model itself."""
+        self.doubts: dict[Any, Doubt] = {}
+        """By situation."""
+        self.seconds = 0.0
+        """Spent in a child's executables."""
+        self._split = split
+        self._is_child = bool(name)
+        self._calls = self._replays = 0
+        self._keys: dict[Any, set[str]] = {}  # A child's executables, by situation.
+
+    def as_child(self, *args: Any, **kwargs: Any) -> Any:
+        self._calls += 1
+        return self.call(args, kwargs, "hooks")
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Any:
+        engine = self.engine
+        if is_dynamo_compiling():  # The caller's own torch.compile is tracing this call, and compiles it itself.
+            return engine.plain(args, kwargs, entry)
+        if self.doubts and not engine.has_bindings() and (doubt := self._standing_doubt(args, kwargs, entry)):
+            return self._split.run_plainly(self, doubt, args, kwargs, entry)
+        try:
+            outline, leaves = outline_arguments(args, kwargs)
+            binding = engine.find((outline, private.modes(), entry), leaves.tensors, leaves.boxes)
+            if binding is None or binding.executable.is_promise:
+                found = self._resolve(binding, leaves.tensors, args, kwargs, entry)
+            else:
+                found = binding
+            if type(found) is Binding:
+                if not self._is_child:
+                    return found.rebuild(found.run(leaves.tensors), leaves)
+                start = time.perf_counter()
+                result = found.rebuild(found.run(leaves.tensors), leaves)
+                self.seconds += time.perf_counter() - start
+                return result
+        except Unsupported as error:
+            if engine.config.fullgraph:
+                raise
+            found = _doubt_for(error, engine)
+        except RunError as error:
+            assert isinstance(found, Binding)
+            return after_refusal(error, found, lambda: self.run_wholly_plain(args, kwargs, entry))
+        if isinstance(found, Doubt):
+            return self._split.run_plainly(self, found, args, kwargs, entry)
+        return self.run_wholly_plain(args, kwargs, entry)
+
+    def prepare(self, tensors: list[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome | Doubt | None:
+        """Acquire a child's executable as a call would, without running it."""
+        self._calls += 1
+        try:
+            found = self._resolve(None, tensors, args, kwargs, "hooks", prepares=True)
+        except Unsupported as error:
+            found = _doubt_for(error, self.engine)
+        if isinstance(found, Doubt):
+            self.keep(found, args, kwargs, "hooks")
+        return self.engine.holdings.outcome_of(found.executable) if isinstance(found, Binding) else found
+
+    def run_wholly_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Any:
+        return children.call_routed(None, self.engine.plain, (args, kwargs, entry), {})
+
+    def keep(self, doubt: Doubt, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> None:
+        """Call this once the plain forward has worked. A call that fails in eager too says nothing about the model."""
+        situation = self._situation(args, kwargs, entry)
+        if self.doubts.get(situation) is not doubt:
+            self.doubts = dict([*self.doubts.items()][-_MAX_SITUATIONS:]) | {situation: doubt}
+
+    def _resolve(
+        self,
+        found: Binding | None,
+        tensors: list[Tensor],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        entry: Entry,
+        prepares: bool = False,
+    ) -> Binding | Doubt | None:
+        """What to do where no binding can run. None means that all of this module runs plainly, this once."""
+        if children.must_be_plain():
+            return None
+        if doubt := self._standing_doubt(args, kwargs, entry):
+            return doubt
+        situation = self._situation(args, kwargs, entry)
+        if self._is_child and not found:
+            if any(type(tensor) is Tensor and not tensor.numel() for tensor in tensors[:1]):
+                return None  # Size 0 would take an executable of its own, for no work.
+            if doubt := self._past_a_bound(situation):
+                return doubt
+        earlier, start = self.doubts.get(situation), time.perf_counter()
+        try:
+            binding = (
+                self.engine.bind(args, kwargs, entry) if prepares else self.engine.resolve(found, args, kwargs, entry)
+            )
+        except CacheMiss:
+            if not earlier:
+                raise
+            return Doubt(earlier.reason, earlier.patience * 2)
+        except CompileError as error:
+            config = self.engine.config  # A server with on_miss="eager" goes on answering in any case.
+            if isinstance(error, CompilerMissing) or (config.fullgraph and config.on_miss != "eager"):
+                raise
+            tries_children = not config.fullgraph
+            return Doubt(reason_for(error, self.engine), earlier.patience * 2 if earlier else 1, tries_children)
+        finally:
+            self._split.seconds -= (time.perf_counter() - start) * (self._is_child and not prepares)
+        if binding or self.engine.has_bindings():
+            self.doubts = {other: doubt for other, doubt in self.doubts.items() if other != situation}
+        if binding and self._is_child:
+            self._keys.setdefault(situation, set()).add(binding.executable.key)
+        return binding
+
+    def _past_a_bound(self, situation: Any) -> Doubt | None:
+        self._replays += 1
+        if len(self._keys.get(situation, ())) >= MAX_EXECUTABLES_A_PART:
+            cause = f"it has needed {MAX_EXECUTABLES_A_PART} executables, and would need another"
+        elif self._replays > max(_MAX_REPLAYS_A_PART, self._calls / 4):
+            cause = "an attribute or an argument that is no tensor keeps changing, and each change costs a replay"
+        else:
+            return None
+        return Doubt(f"{line_of(self.engine.model)} runs plainly: {cause}", float("inf"), tries_children=False)
+
+    def _standing_doubt(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Doubt | None:
+        doubt = self.doubts.get(self._situation(args, kwargs, entry)) if self.doubts else None
+        if doubt is None or doubt.calls_left <= 0:
+            return None
+        doubt.calls_left -= 1
+        return doubt
+
+    def _situation(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Any:
+        """What a doubt holds for. It is coarse, since a doubt that is applied too widely costs only speed."""
+        values = (value if type(value) is bool else type(value) for value in (*args, *kwargs.values()))
+        return entry, private.modes(), self.engine.model.training, *kwargs, *values
+
+
+def _doubt_for(error: Unsupported, engine: Engine) -> Doubt:
+    return Doubt(reason_for(error, engine), tries_children=not isinstance(error, UnsupportedMode))
+
+
+def reason_for(error: Exception, engine: Engine) -> str:
+    if isinstance(error, Obstacle):
+        return error.reason
+    return f"{line_of(engine.model)} cannot be compiled: {str(error).partition(chr(10))[0]}"

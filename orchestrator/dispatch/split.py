@@ -1,0 +1,111 @@
+"""A compiled model, as the tree of its parts.
+
+A forward that is wholly understood is one executable. Any other runs plainly, on every call, and each module that it
+calls is judged in the same way. That one mechanism serves branches on values, side effects, hidden state, tensors that
+no executable can take, and builds that fail.
+"""
+
+import atexit
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from .. import settings
+from ..acquire.request import Config
+from ..capture.forward import Entry
+from ..compat import children
+from ..errors import CompileError, CompilerMissing, Unsupported
+from ..outcome import Outcome
+from ..timing.log import logger
+from .engine import Engine
+from .part import Doubt, Part, reason_for
+
+
+class Split:
+    def __init__(self, model: nn.Module, config: Config) -> None:
+        self.root = Part(self, "", Engine(model, config))
+        self.parts: dict[int, Part] = {}
+        """The children that have been called, by the ids of their modules."""
+        self.seconds = 0.0
+        """Spent in the calls in which the model's own forward ran plainly, apart from acquiring executables."""
+        self._names: dict[int, tuple[str, nn.Module]] = {}
+        self._has_warned = False
+
+    def run_plainly(
+        self, part: Part, doubt: Doubt, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry
+    ) -> Any:
+        router = self._route if doubt.tries_children and not children.must_be_plain() else None
+        start = time.perf_counter()
+        try:
+            result = children.call_routed(router, part.engine.plain, (args, kwargs, entry), {})
+        finally:
+            if part is self.root:
+                self.seconds += time.perf_counter() - start
+        part.keep(doubt, args, kwargs, entry)
+        if part is self.root and not self._has_warned:
+            self._warn(doubt)
+        return result
+
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
+        """The outcome is the model's or, if that is split, sums up its parts'."""
+        from .preparing import prepare_parts
+
+        try:
+            return self.root.engine.prepare(args, kwargs)
+        except (CompileError, Unsupported) as error:
+            if isinstance(error, CompilerMissing) or self.root.engine.config.fullgraph:
+                raise
+            doubt = Doubt(reason_for(error, self.root.engine))
+        outcome = prepare_parts(self, doubt, args, kwargs)
+        self.root.keep(doubt, args, kwargs, "call")
+        if not self._has_warned:
+            self._warn(doubt)
+        return outcome
+
+    def close(self) -> None:
+        self.root.engine.close()
+        self.root.doubts, self.parts, self._names, self.seconds = {}, {}, {}, 0.0
+
+    def part_for(self, module: nn.Module) -> Part | None:
+        """None for a module that is not judged, and simply runs. The modules that it calls may still be."""
+        if part := self.parts.get(id(module)):
+            return part
+        if _is_one_operation(module) or module is self.root.engine.model:
+            return None
+        if id(module) not in self._names:
+            # One that the forward has just made, such as a slice of a Sequential, will not be found, nor met again.
+            self._names = {id(each): (name, each) for name, each in self.root.engine.model.named_modules()}
+            self.parts = {identity: part for identity, part in self.parts.items() if identity in self._names}
+        if id(module) not in self._names:
+            return None
+        root = self.root.engine
+        # The user's `dynamic` names the arguments of the model, which mean nothing to a child.
+        config = root.config._replace(dynamic={}, frees_axes="on change")
+        part = Part(self, self._names[id(module)][0], Engine(module, config, holdings=root.holdings))
+        return self.parts.setdefault(id(module), part)
+
+    def _route(self, module: nn.Module) -> Callable[..., Any] | None:
+        part = self.part_for(module)
+        return part.as_child if part and not children.will_be_recomputed() else None
+
+    def _warn(self, doubt: Doubt) -> None:
+        self._has_warned = True
+        model = type(self.root.engine.model).__name__
+        way = "and its children are compiled where they can be" if doubt.tries_children else "as a whole"
+        logger.warning("%s runs plainly, %s (see orchestrator.explain): %s", model, way, doubt.reason)
+        if settings.environment("COLLECT"):
+            atexit.register(self._report_if_nothing_compiled, model, doubt.reason)
+
+    def _report_if_nothing_compiled(self, model: str, reason: str) -> None:
+        from ..acquire.background import report_failure
+
+        holdings = self.root.engine.holdings
+        if not holdings.loaded and not holdings.outcomes:
+            report_failure(model, reason)
+
+
+def _is_one_operation(module: nn.Module) -> bool:
+    """One of torch's own layers, with no children, is one kernel as it is. An executable would add only its guards."""
+    return type(module).__module__.startswith("torch.nn.") and next(module.children(), None) is None

@@ -1,0 +1,35 @@
+"""Arguments whose stand-ins would not do.
+
+In a dry run the forward is given stand-ins for its tensors and copies of its other arguments. It could tell the
+difference if it compared one with an object of its own, or read an attribute that was put on a tensor.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import bytecode, origins
+from .reach import Reach
+
+
+class ArgumentGuard:
+    """With no `reach`, as for an export, it lets all pass."""
+
+    def __init__(self, reach: Reach | None = None, box_types: Sequence[type] = ()) -> None:
+        self._names = reach.names if reach else set()
+        kinds = {*box_types}
+        if reach and any(origins.is_users(code) and bytecode.has(code, "IS_OP") for code in reach.entered.values()):
+            kinds |= {Tensor, nn.Parameter}
+        self._held = {identity for identity, value in reach.seen.items() if type(value) in kinds} if reach else set()
+
+    def objection(self, tensors: Sequence[Tensor], boxes: Sequence[Any]) -> str | None:
+        """This runs on every call."""
+        if self._held and not self._held.isdisjoint(map(id, (*tensors, *boxes))):
+            return "it is given an object that it also holds, and could tell that from a copy"
+        for tensor in tensors:
+            if tensor.__dict__ and (names := self._names.intersection(tensor.__dict__)):
+                return f"it may read `{min(names)}`, which is an attribute of an input tensor"
+            if type(tensor) is nn.Parameter and "Parameter" in self._names:
+                return "it may ask whether an input is a Parameter, and this one is"
+        return None

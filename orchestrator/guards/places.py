@@ -1,0 +1,112 @@
+"""The objects that an expression stands for in a running frame, found without running any of the user's code."""
+
+import inspect
+from collections import deque
+from collections.abc import Iterable
+from types import FrameType, MemberDescriptorType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from ..compat import private
+from .bytecode import Expression
+from .snapshot import ABSENT, read_field
+
+CANNOT_TELL: Any = object()
+"""Stands for a value that only running the code would give."""
+
+_NEW = object()  # It stands for what the line itself makes, which is not shared, though what it holds may be.
+_MODULE_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE)
+_SIMPLE_KEYS = (str, int, bool, type(None))
+_COPIERS = ("list", "dict", "set", "sorted", "tuple")
+
+
+def values_of(expression: Expression | None, frame: FrameType) -> list[Any]:
+    """All that `expression` may be on the frame's present line."""
+    assert expression
+    match expression:
+        case Expression("constant", value):
+            return [value]
+        case Expression("variable", name):
+            return [frame.f_locals[name]] if name in frame.f_locals else []
+        case Expression("global", name):
+            return [frame.f_globals.get(name, frame.f_builtins.get(name, ABSENT))]
+        case Expression("attribute", name, of):
+            return [_attribute(owner, name) for owner in values_of(of, frame)]
+        case Expression("item", key, of):
+            keys = values_of(key, frame)
+            return [item for owner in values_of(of, frame) for item in _items(owner, keys)]
+        case Expression("call", _, of, arguments):
+            assert of
+            return _results(of, arguments, frame)
+    return [_NEW if expression.kind == "new" else CANNOT_TELL]
+
+
+def own_attributes(owner: Any) -> dict[str, Any]:
+    """The object's `__dict__`, past any `__getattribute__` of its class. Empty if it has none."""
+    try:
+        found = object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return {}
+    return found if type(found) is dict else {}
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    kind = type(owner)
+    attributes = own_attributes(owner)
+    if name == "__dict__":
+        return attributes
+    if name == "__class__" and owner is not CANNOT_TELL:
+        return kind
+    if name in attributes:
+        return attributes[name]
+    if owner is CANNOT_TELL or issubclass(kind, (Tensor, np.ndarray)):  # As with `x.data`, a write reaches the owner.
+        return owner
+    for table in _MODULE_TABLES if issubclass(kind, nn.Module) else ():
+        if name in attributes.get(table, ()):
+            return attributes[table][name]
+    found = inspect.getattr_static(owner, name, CANNOT_TELL)
+    if type(found) is MemberDescriptorType:
+        return read_field(owner, name)
+    return CANNOT_TELL if inspect.isdatadescriptor(found) else found
+
+
+def _items(owner: Any, keys: list[Any]) -> Iterable[Any]:
+    kind = type(owner)
+    if issubclass(kind, dict):
+        if len(keys) == 1 and type(keys[0]) in _SIMPLE_KEYS:
+            return [dict.get(owner, keys[0], ABSENT)]
+        return [*dict.values(owner)]
+    if kind in (list, tuple, deque):
+        return [*owner]
+    if issubclass(kind, (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)):
+        return [item for table in _MODULE_TABLES for item in vars(owner)[table].values()]
+    return [owner if issubclass(kind, (Tensor, np.ndarray)) else CANNOT_TELL]
+
+
+def _results(callee: Expression, arguments: tuple[Expression, ...], frame: FrameType) -> list[Any]:
+    """What a call may return. Only built-in functions and the methods of tensors and dicts can be told."""
+    match callee:
+        case Expression("global", "super"):
+            return values_of(Expression("variable", frame.f_code.co_varnames[0]), frame)
+        case Expression("global", "vars") if arguments:
+            return [*map(own_attributes, values_of(arguments[0], frame))]
+        case Expression("global", name) if name in _COPIERS and name not in frame.f_globals:
+            return [_NEW]
+        case Expression("global", "type") if len(arguments) == 1:
+            return [_attribute(value, "__class__") for value in values_of(arguments[0], frame)]
+        case Expression("attribute", name, of):
+            return [result for owner in values_of(of, frame) for result in _method_results(owner, name)]
+    return [CANNOT_TELL]
+
+
+def _method_results(owner: Any, name: str) -> list[Any]:
+    kind = type(owner)
+    if issubclass(kind, Tensor):
+        return [owner]
+    if kind is str or (issubclass(kind, ModuleType) and owner.__name__.partition(".")[0] == "torch"):
+        return [_NEW]
+    if kind is dict and name in ("get", "setdefault", "pop", "copy"):
+        return [_NEW] if name == "copy" else [*owner.values()]
+    return [CANNOT_TELL]

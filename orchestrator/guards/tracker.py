@@ -1,0 +1,294 @@
+"""Following a forward's Python as it runs, to learn of each side effect before it happens.
+
+Each function that starts is shown to the `Reach`. Few of them write at all or name anything opaque, and only those are
+followed line by line. A write counts if its target was there before the forward began. All this sees one thread, so
+what other threads write is never taken for the forward's doing.
+"""
+
+import contextlib
+import copy
+import gc
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..compat import frames, purity
+from . import bytecode, natives, origins
+from .bytecode import Expression, Use
+from .places import CANNOT_TELL, own_attributes, values_of
+from .reach import Reach
+
+_NOTABLE_NAMES = natives.LOOKUPS | natives.SETTERS | natives.CHANGING_METHODS | {"attrgetter", "globals"}
+_COPY, _DEEP_COPY = copy.copy.__code__, copy.deepcopy.__code__
+_CHANGEABLE = (*natives.CONTAINERS, np.ndarray)
+_HASHED_NATIVELY = (str, int, float, bool, type(None), tuple, *purity.VALUE_TYPES)
+
+
+class Tracker:
+    """A subclass decides what to do about each finding, in the methods whose names begin with `before`."""
+
+    def __init__(self, reach: Reach) -> None:
+        self.reach = reach
+        self._follows_lines: dict[int, bool] = {}  # By the id of each code that has run.
+        self._kept: list[CodeType] = []  # An id is unique only while its object lives.
+        self._opaque_names: set[str] = set()
+        self._is_aside = False
+
+    def before_opaque(self, frame: FrameType, name: str, found: Any) -> None:
+        """The line is about to use `found`, or something that holds it."""
+
+    def before_assigning(self, frame: FrameType, namespace: dict[Any, Any], key: Any, name: str) -> None:
+        """The line is about to set or delete one entry of a dict, which may be an object's attributes or globals."""
+
+    def before_counting(self, frame: FrameType, namespace: dict[Any, Any], key: Any, name: str) -> None:
+        """The same, with an operator such as `+=`."""
+        self.before_assigning(frame, namespace, key, name)
+
+    def before_changing(self, frame: FrameType, target: Any, name: str) -> None:
+        """The line is about to change `target` in some other way. The target may be `CANNOT_TELL`."""
+
+    def before_rebinding(self, frame: FrameType, cell: Any, name: str) -> None:
+        """The line is about to assign a variable of a closure."""
+        self.before_changing(frame, cell, name)
+
+    def before_setting(self, frame: FrameType, module: nn.Module, name: str, value: Any) -> None:
+        """An attribute of a module is about to be set."""
+
+    def after_line(self, frame: FrameType) -> None:
+        """A line that was followed has ended."""
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        debugger, collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()  # Its callbacks and finalizers would pass for the forward's own code.
+        try:
+            sys.settrace(self._on_call)
+            yield
+        finally:
+            sys.settrace(debugger)
+            if collecting:
+                gc.enable()
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        follows = self._follows_lines.get(id(frame.f_code))
+        if follows is False or self._is_aside:
+            return None
+        return self._on_line if follows else self._guarded(frame, self._on_unknown_code)
+
+    def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if event != "exception":
+            self._guarded(frame, self._examine_line if event == "line" else self.after_line)
+        return self._on_line
+
+    def _guarded(self, frame: FrameType, work: Any) -> Any:
+        try:
+            return work(frame)
+        except BaseException:
+            frames.keep_tracing_after_a_raise(frame, self._on_line)
+            raise
+        finally:
+            frames.refresh_variables(frame)
+
+    def _on_unknown_code(self, frame: FrameType) -> Any:
+        """Code is known once the same can be done at each of its calls. Gives the frame's own trace function."""
+        code, reach = frame.f_code, self.reach
+        origin = origins.origin_of(code)
+        if code is purity.SET_ATTRIBUTE or code is purity.REGISTER_BUFFER:
+            module, name, value = (frame.f_locals[variable] for variable in code.co_varnames[:3])
+            if id(module) in reach.seen:
+                self.before_setting(frame, module, name, value)
+            return None
+        if code is _COPY or code is _DEEP_COPY:  # These read every attribute, the second by calling itself.
+            self._look_up(frame, frame.f_locals[code.co_varnames[0]], [], is_named=False)
+            return None
+        if origin == "standard" and not origins.is_called_by_the_model(frame):
+            return None
+        if code is frames.READS_A_VARIABLE or any(code is each for each in frames.READS_ALL_VARIABLES):
+            reach.note_environment(frame.f_locals.get("key"))
+        if self._fills_a_cache(code) or origins.is_aside(frame):
+            self._is_aside, frame.f_trace_lines = True, False
+            return self._on_aside
+        if origins.enters_torch_compile(code):
+            self.before_opaque(frame, "compile", torch.compile)
+        if origin != "skipped" and id(code) not in reach.entered:
+            reach.enter(code, frame.f_globals)
+            if origin == "users":
+                reach.hold_variables(frame)
+            self._look_back(frame.f_back)
+        follows = origin not in ("skipped", "trusted") and self._is_notable(code)
+        if origin != "standard" and id(code) not in reach.cached_functions:
+            self._follows_lines[id(code)] = follows
+            self._kept.append(code)
+        return self._on_line if follows else None
+
+    def _on_aside(self, frame: FrameType, event: str, arg: Any) -> Any:
+        self._is_aside = event != "return"
+        return self._on_aside
+
+    def _fills_a_cache(self, code: CodeType) -> bool:
+        """Such a call happens once in eager too, so its effects may happen now. The guard watches the cache."""
+        if not (function := self.reach.cached_functions.get(id(code))):
+            return False
+        before, facts = self.reach.cache_misses[id(code)], function.cache_info()
+        self.reach.cache_misses[id(code)] = facts.misses
+        return bool(facts.misses > before and facts.maxsize != 0)
+
+    def _is_notable(self, code: CodeType) -> bool:
+        if bytecode.may_write(code) or not _NOTABLE_NAMES.isdisjoint(code.co_names):
+            return True
+        return not self._opaque_names.isdisjoint((*code.co_names, *code.co_freevars, *code.co_varnames))
+
+    def _look_back(self, frame: FrameType | None) -> None:
+        """Something opaque may just have come into reach, under a name that a running or known function uses."""
+        if len(self.reach.opaque) == len(self._opaque_names):
+            return
+        new = self.reach.opaque.keys() - self._opaque_names
+        self._opaque_names |= new
+        for identity, code in self.reach.entered.items():
+            if not new.isdisjoint((*code.co_names, *code.co_freevars)):
+                self._follows_lines.pop(identity, None)
+        while frame:
+            code = frame.f_code
+            if id(code) in self.reach.entered and not new.isdisjoint(code.co_names) and origins.is_users(code):
+                frame.f_trace = self._on_line
+                for use in bytecode.uses_by_line(code).get(frame.f_lineno, ()):
+                    if use.action == "read":
+                        self._examine_read(frame, use.target)
+            frame = frame.f_back
+
+    def _examine_line(self, frame: FrameType) -> None:
+        self.after_line(frame)
+        for use in bytecode.uses_by_line(frame.f_code).get(frame.f_lineno, ()):
+            target = use.target
+            if use.action == "read":
+                self._examine_read(frame, target)
+                if target.kind == "attribute" and target.name in _NOTABLE_NAMES:
+                    self._examine_method(frame, target)
+            elif use.action == "call":
+                self._examine_call(frame, target)
+            elif use.action == "write":
+                self._examine_write(frame, use)
+            else:
+                for value in values_of(target, frame):
+                    if issubclass(type(value), _CHANGEABLE) and self._is_shared(value):
+                        self.before_changing(frame, value, _name_of(target))
+
+    def _examine_read(self, frame: FrameType, expression: Expression) -> None:
+        if held := self.reach.opaque.get(expression.name):
+            for value in values_of(expression, frame):
+                if value is CANNOT_TELL or id(value) in held:
+                    self.before_opaque(frame, expression.name, held.get(id(value), next(iter(held.values()))))
+
+    def _examine_method(self, frame: FrameType, method: Expression) -> None:
+        """Taking a method such as `append` counts as calling it, since it may be called from anywhere later."""
+        name = method.name
+        for owner in values_of(method.of, frame):
+            if name in natives.LOOKUPS:
+                self._open_up(frame, owner)
+            elif owner is CANNOT_TELL:
+                if not hasattr(Tensor, name) and not hasattr(str, name):  # It is most likely what a layer returned.
+                    self.before_changing(frame, owner, _name_of(method.of))
+            elif self._is_shared(owner) and _is_changed_by(owner, name):
+                self.before_changing(frame, owner, _name_of(method.of))
+
+    def _examine_call(self, frame: FrameType, call: Expression) -> None:
+        """Some functions work on their first argument, as `setattr(owner, ...)` and `list.append(owner, ...)` do."""
+        assert call.of
+        name = call.of.name
+        if call.of.kind not in ("global", "attribute") or name not in _NOTABLE_NAMES or not call.arguments:
+            return
+        if call.of.kind == "attribute" and not any(isinstance(each, type) for each in values_of(call.of.of, frame)):
+            return
+        is_named = len(call.arguments) > 1 and call.arguments[1].kind == "constant"
+        for owner in values_of(call.arguments[0], frame):
+            if name in natives.LOOKUPS:
+                self._look_up(frame, owner, values_of(call.arguments[1], frame) if call.arguments[1:] else [], is_named)
+            elif name == "setattr" and issubclass(type(owner), nn.Module):
+                continue  # `before_setting` hears of it, with its value.
+            elif owner is CANNOT_TELL or self._is_shared(owner):
+                self.before_changing(frame, owner, _name_of(call.arguments[0]))
+
+    def _look_up(self, frame: FrameType, owner: Any, keys: list[Any], is_named: bool) -> None:
+        """A constant name is among those that `Reach` knows. For any other, all that `owner` holds is noted."""
+        if not is_named:
+            self._open_up(frame, owner)
+        names = keys if keys and all(type(key) is str for key in keys) else [*own_attributes(owner)]
+        for name in filter(self.reach.opaque.__contains__, names) if self._is_shared(owner) else ():
+            if found := self.reach.opaque[name].get(id(own_attributes(owner).get(name))):
+                self.before_opaque(frame, name, found)
+        if not is_named and isinstance(owner, ModuleType) and origins.is_library(owner):
+            self.reach.enter(frame.f_code.replace(co_consts=(*frame.f_code.co_consts, *names)), frame.f_globals)
+
+    def _open_up(self, frame: FrameType, owner: Any) -> None:
+        if owner is not CANNOT_TELL:
+            self.reach.open_up(owner)
+        else:
+            for candidate in [*frame.f_locals.values()]:
+                self.reach.open_up(candidate)
+        self._look_back(frame)
+
+    def _examine_write(self, frame: FrameType, use: Use) -> None:
+        target = use.target
+        name = _name_of(target)
+        if target.kind == "variable":
+            for cell in self.reach.cells.get((id(frame.f_code), name), ()):
+                self.before_rebinding(frame, cell, name)
+            return
+        for owner in [frame.f_globals] if target.kind == "global" else values_of(target.of, frame):
+            kind = type(owner)
+            if target.kind != "global" and owner is not CANNOT_TELL and not self._is_shared(owner):
+                continue
+            if target.kind == "item" and not issubclass(kind, _CHANGEABLE) and owner is not CANNOT_TELL:
+                continue  # On a tensor this is a torch call, and any other class does it in Python, which is followed.
+            if target.kind == "attribute" and issubclass(kind, nn.Module) and _holds_a_buffer(owner, name):
+                continue
+            namespace, keys = _entry_of(target, owner, frame)
+            if namespace is None or len(keys) != 1 or type(keys[0]) not in _HASHED_NATIVELY:
+                self.before_changing(frame, owner, name)
+            elif use.is_cumulative and not any(isinstance(value, Tensor) for value in values_of(target, frame)):
+                self.before_counting(frame, namespace, keys[0], name)
+            else:
+                self.before_assigning(frame, namespace, keys[0], name)
+
+    def _is_shared(self, value: Any) -> bool:
+        """Whether it was there before the forward. A view of an array is new, but its memory is not."""
+        return id(value) in self.reach.seen or (type(value) is np.ndarray and id(value.base) in self.reach.seen)
+
+
+def _entry_of(target: Expression, owner: Any, frame: FrameType) -> tuple[dict[Any, Any] | None, list[Any]]:
+    """The dict that an assignment writes to, if there is one, and the keys that it may use."""
+    if target.kind == "global":
+        return owner, [target.name]
+    if target.kind == "item":
+        return (owner if type(owner) is dict else None), values_of(target.name, frame)
+    attributes = own_attributes(owner)
+    is_plain = not isinstance(owner, type) and type(owner).__dictoffset__ and not _is_slot(owner, target.name)
+    return (attributes if is_plain and owner is not CANNOT_TELL else None), [target.name]
+
+
+def _is_slot(owner: Any, name: str) -> bool:
+    """Whether the class itself handles the attribute, as with a slot, a property or a tensor's `data`."""
+    return any(hasattr(type(vars(base).get(name)), "__set__") for base in type(owner).__mro__)
+
+
+def _holds_a_buffer(module: Any, name: str) -> bool:
+    return name in vars(module)[purity.BUFFER_TABLE]
+
+
+def _is_changed_by(owner: Any, method: str) -> bool:
+    kind = type(owner)
+    if method in natives.SETTERS:  # A module's own is heard of with its value.
+        return not issubclass(kind, (nn.Module, type))
+    return issubclass(kind, _CHANGEABLE)
+
+
+def _name_of(expression: Expression | None) -> str:
+    """The last name in an expression, for messages."""
+    while expression and expression.kind in ("item", "call"):
+        expression = expression.of
+    return expression.name if expression and isinstance(expression.name, str) else "an object"

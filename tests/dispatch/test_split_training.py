@@ -1,0 +1,126 @@
+"""Gradients are eager's where one executable could not give them, or the error says so."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.splitting import around, assert_acts_alike, one_cache, one_cache_folder, rows  # noqa: F401
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import orchestrator
+
+
+@pytest.fixture(autouse=True)
+def _with_gradients(one_cache):  # noqa: F811
+    with torch.enable_grad():
+        yield
+
+
+def accumulate_in_an_argument(self, x, total):
+    total += self.body(x)
+    return x * 2
+
+
+def keep_in_a_buffer(self, x, total):
+    self.memory.copy_(self.body(x))
+    return x * 2
+
+
+def keep_a_gradient(self, x, total):
+    y = self.body(x)
+    y.register_hook(lambda gradient: self.kept.append(gradient))
+    return y * y
+
+
+def retain_a_gradient(self, x, total):
+    self.kept.append(y := self.body(x))
+    y.retain_grad()
+    return y * y
+
+
+def clip_by_value(self, x, total):
+    y = self.body(x)
+    y.register_hook(lambda gradient: gradient / max(1, gradient.norm().item()))
+    return y * y
+
+
+def with_weight_norm():
+    with pytest.warns(FutureWarning):
+        return nn.utils.weight_norm(nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        accumulate_in_an_argument,
+        keep_in_a_buffer,
+        keep_a_gradient,
+        retain_a_gradient,
+        clip_by_value,
+        lambda self, x, total: self.body(x) * (2 if x.sum() > 0 else 3),
+        lambda self, x, total: (self.body(x), total[1:])[1].add_(self.body(x)[1:]),
+        lambda self, x, total: self.body(x) + checkpoint(self.body, x * x.sum().item(), use_reentrant=False),
+        lambda self, x, total: self.body(x) + checkpoint(self.body, x * x.sum().item(), use_reentrant=True),
+        lambda self, x, total: self.normed(self.body(x)),
+        lambda self, x, total: (self.body(x).exp(), (self.body(x) * 0).sqrt())[: 1 + bool(x.dim())],
+        lambda self, x, total: (self.body(x), (self.body(x) * 0).log(), x[0]),
+    ],
+)
+def test_gradients_and_state_are_eagers(function):
+    def make():
+        torch.manual_seed(0)
+        return around(function, memory=nn.Buffer(torch.zeros(3, 4)), kept=[], normed=with_weight_norm()), None
+
+    def story(module, model, _):
+        for seed in range(2):
+            x, total, model.memory = rows(seed=seed).requires_grad_(), torch.zeros(3, 4), torch.zeros(3, 4)
+            result = module(x, total)
+            first = result[0] if isinstance(result, tuple) else result
+            (first.sum() + total.pow(2).sum() + model.memory.pow(2).sum()).backward()
+            kept = [tensor.grad if tensor.retains_grad else tensor for tensor in model.kept]
+            yield (
+                result,
+                x.grad,
+                kept,
+                [None if each.grad is None else each.grad.clone() for each in model.parameters()],
+            )
+
+    assert_acts_alike(make, story)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda loss, hidden, model: torch.autograd.grad(loss, hidden),
+        lambda loss, hidden, model: torch.autograd.grad(loss + hidden.sum(), [hidden, model.body[0].bias]),
+        lambda loss, hidden, model: loss.backward(inputs=[hidden]),
+        lambda loss, hidden, model: (hidden.register_hook(print), loss.backward()),
+    ],
+)
+def test_the_gradient_of_an_inner_output_is_an_error_and_the_others_work(ask):
+    model = around(lambda self, x: ((hidden := self.body(x)).sin().sum(), hidden))
+    fast = orchestrator.compile(model)
+    with pytest.raises(orchestrator.UsageError, match="stays inside the executable"):
+        ask(*fast(rows()), model)
+    gradients = []
+    for module in (fast, model):
+        loss, hidden = module(rows())
+        loss /= 2
+        gradients.append(torch.autograd.grad(loss + hidden.sum(), [*model.parameters()]))
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_second_backward_through_one_call_says_what_it_needs():
+    loss, hidden = orchestrator.compile(around(lambda self, x: ((hidden := self.body(x)).sin().sum(), hidden)))(rows())
+    loss.backward()
+    with pytest.raises(orchestrator.RunError, match=r"one operation to autograd.*retain_graph"):
+        hidden.sum().backward()
+
+
+def test_a_step_refuses_a_hook_on_every_optimizer():
+    model = around(lambda self, x: F.mse_loss(self.body(x), x))
+    step = orchestrator.compile_step(model, torch.optim.SGD(model.parameters()))
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    with register_optimizer_step_pre_hook(print), pytest.raises(orchestrator.UsageError, match="hooks"):
+        step(rows())

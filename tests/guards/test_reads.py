@@ -1,0 +1,289 @@
+"""Whatever a forward reads, a change to it shows in the next call."""
+
+import collections
+import contextvars
+import copy
+import dataclasses
+import datetime
+import enum
+import functools
+import io
+import itertools
+import logging
+import operator
+import os
+import queue
+import random
+import sys
+import threading
+import time
+import types
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support.models import check
+from support.splitting import around, one_cache, one_cache_folder, parts, rows  # noqa: F401
+
+import orchestrator
+
+pytestmark = pytest.mark.usefixtures("one_cache")
+SETTINGS = {"factor": 2}
+STORIES = {}
+
+
+def story(stays_whole):
+    """A story gives what reads the factor from the model, what changes it from 2 to 3, and the model's attributes."""
+    return lambda tell: STORIES.setdefault(tell.__name__, (tell, stays_whole))
+
+
+class Holder:
+    factor = 2
+
+
+def setting(owner, name="factor"):
+    return lambda model: setattr(owner, name, 3)
+
+
+@story(stays_whole=True)
+def a_context_variable_with_a_dict(patch):
+    variable = contextvars.ContextVar("settings")
+    variable.set({"factor": 2})
+    return lambda self: variable.get()["factor"], lambda model: variable.get().update(factor=3), {}
+
+
+@story(stays_whole=True)
+def a_context_variable_that_was_unset(patch):
+    variable = contextvars.ContextVar("factor")
+    return lambda self: variable.get(2), lambda model: variable.set(3), {}
+
+
+@story(stays_whole=True)
+def getenv(patch):
+    return lambda self: int(os.getenv("STORY_FACTOR", "2")), lambda model: patch.setenv("STORY_FACTOR", "3"), {}
+
+
+@story(stays_whole=True)
+def all_of_the_environment(patch):
+    read = lambda self: 2 + any(name.startswith("STORY_") for name in os.environ)  # noqa: E731
+    return read, lambda model: patch.setenv("STORY_FACTOR", "3"), {}
+
+
+@story(stays_whole=True)
+def an_event_on_the_model(patch):
+    return lambda self: 2 + self.flag.is_set(), lambda model: model.flag.set(), {"flag": threading.Event()}
+
+
+@story(stays_whole=True)
+def a_name_from_a_list(patch):
+    attributes = {"names": ["LEFT"], "left": Holder()}
+    return lambda self: getattr(self, self.names[0].lower()).factor, setting(attributes["left"]), attributes
+
+
+@story(stays_whole=True)
+def vars_of_the_model(patch):
+    return lambda self: vars(self)["kno" + "b"[:1]][0], lambda model: model.knob.insert(0, 3), {"knob": [2]}
+
+
+@story(stays_whole=True)
+def a_deep_copy(patch):
+    inner = types.SimpleNamespace(values=[2])
+    read = lambda self: [*vars(copy.deepcopy(self.holder).inner).values()][0][0]  # noqa: E731, RUF015
+    return read, lambda model: inner.values.insert(0, 3), {"holder": types.SimpleNamespace(inner=inner)}
+
+
+@story(stays_whole=True)
+def a_dataclass_as_a_tuple(patch):
+    held = dataclasses.make_dataclass("Held", ["sizes"])([2])
+    return lambda self: dataclasses.astuple(held)[0][0], lambda model: held.sizes.insert(0, 3), {}
+
+
+@story(stays_whole=True)
+def an_object_behind_a_cached_function(patch):
+    settings = functools.lru_cache(maxsize=4)(lambda: Holder())
+    return lambda self: settings().factor, lambda model: setattr(settings(), "factor", 3), {}
+
+
+@story(stays_whole=True)
+def a_cached_function_that_is_cleared(patch):
+    source = io.StringIO("2\n3\n")
+    factor = functools.cache(lambda: int(source.readline()))
+    return lambda self: factor(), lambda model: factor.cache_clear(), {}
+
+
+@story(stays_whole=True)
+def an_attribute_put_on_a_weight_later(patch):
+    read = lambda self: getattr(self.body[0].weight, "factor", 2)  # noqa: E731
+    return read, lambda model: setattr(model.body[0].weight, "factor", 3), {}
+
+
+@story(stays_whole=True)
+def a_default_argument(patch):
+    def read(self, held=[2]):  # noqa: B006
+        return held[0]
+
+    return read, lambda model: read.__defaults__[0].insert(0, 3), {}
+
+
+@story(stays_whole=True)
+def a_loggers_level(patch):
+    logger = logging.getLogger("story")
+    patch.setattr(logger, "level", logging.INFO)
+    return lambda self: 2 + logger.isEnabledFor(logging.DEBUG), lambda model: logger.setLevel(logging.DEBUG), {}
+
+
+@story(stays_whole=True)
+def a_chain_of_maps(patch):
+    chain = collections.ChainMap({}, {"factor": 2})
+    return lambda self: chain["factor"], lambda model: chain.update(factor=3), {}
+
+
+@story(stays_whole=True)
+def a_member_of_an_enum(patch):
+    Speed = enum.Enum("Speed", {"SLOW": 2, "FAST": 3})
+    return lambda self: self.speed.value, lambda model: setattr(model, "speed", Speed.FAST), {"speed": Speed.SLOW}
+
+
+@story(stays_whole=True)
+def a_small_array(patch):
+    array = np.full(9, 2)
+    return lambda self: int(np.max(array)), lambda model: array.put(4, 3), {}
+
+
+@story(stays_whole=True)
+def something_opaque_on_a_line_that_does_not_run(patch):
+    def read(self):
+        if self.factor > 9:
+            print(time.time())
+        return self.factor
+
+    return read, lambda model: setattr(model, "factor", 3), {"factor": 2}
+
+
+@story(stays_whole=False)
+def a_thread_local(patch):
+    local = threading.local()
+    return lambda self: getattr(local, "factor", 2), setting(local), {}
+
+
+@story(stays_whole=False)
+def a_weak_proxy(patch):
+    holder = Holder()
+    return lambda self: self.proxy.factor, setting(holder), {"proxy": weakref.proxy(holder)}
+
+
+@story(stays_whole=False)
+def a_weak_dictionary(patch):
+    holder = Holder()
+    registry = weakref.WeakValueDictionary(main=holder)
+    return lambda self: registry["main"].factor, setting(holder), {}
+
+
+@story(stays_whole=False)
+def a_lock(patch):
+    lock = threading.Lock()
+    return lambda self: 2 + lock.locked(), lambda model: lock.acquire(), {}
+
+
+@story(stays_whole=False)
+def a_queue(patch):
+    jobs = queue.SimpleQueue()
+    return lambda self: 2 + jobs.qsize(), lambda model: jobs.put(None), {}
+
+
+@story(stays_whole=False)
+def a_file(patch):
+    file = Path(os.environ["ORCHESTRATE_CACHE_DIR"], "factor.txt")
+    file.write_text("2")
+    return lambda self: int(file.read_text()), lambda model: file.write_text("3"), {}
+
+
+@story(stays_whole=False)
+def globals_by_a_computed_name(patch):
+    return lambda self: globals()["settings".upper()]["factor"], lambda model: patch.setitem(SETTINGS, "factor", 3), {}
+
+
+@story(stays_whole=False)
+def a_getter_with_a_computed_name(patch):
+    holder = Holder()
+    return lambda self: operator.attrgetter("held.FACTOR".lower())(self), setting(holder), {"held": holder}
+
+
+@story(stays_whole=False)
+def something_opaque_behind_a_helper(patch):
+    holder = types.SimpleNamespace(stream=io.StringIO("2"))
+    find = lambda: holder  # noqa: E731
+    return lambda self: int(find().stream.getvalue()), lambda model: holder.stream.write("3"), {}
+
+
+@story(stays_whole=False)
+def a_large_array(patch):
+    array = np.full(100_000, 2)
+    return lambda self: int(array[77]), lambda model: array.put(77, 3), {}
+
+
+@story(stays_whole=False)
+def a_switch_of_torchs(patch):
+    read = lambda self: 2 + torch.backends.cudnn.benchmark  # noqa: E731
+    return read, lambda model: patch.setattr(torch.backends.cudnn, "benchmark", True), {}
+
+
+@story(stays_whole=False)
+def a_setting_of_pythons(patch):
+    limit = sys.getrecursionlimit()
+    read = lambda self: 2 + (sys.getrecursionlimit() > limit)  # noqa: E731
+    return read, lambda model: sys.setrecursionlimit(limit + 1), {}
+
+
+@pytest.mark.parametrize("name", STORIES)
+def test_a_change_shows_in_the_next_call(name, monkeypatch):
+    tell, stays_whole = STORIES[name]
+    read, change, attributes = tell(monkeypatch)
+    model, x = around(lambda self, x: self.body(x) * read(self), **attributes), rows()
+    fast = orchestrator.compile(model)
+    for _ in range(3):
+        before = check(fast, model, x)
+    assert parts(fast) == ({"": "compiled"} if stays_whole else {"": "plain", "body": "compiled"})
+    change(model)
+    torch.testing.assert_close(check(fast, model, x), before * 1.5)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        time.perf_counter,
+        lambda: time.time_ns() % 1000,
+        lambda: datetime.datetime.now().microsecond,
+        lambda: random.uniform(0, 1),
+        random.SystemRandom().random,
+        lambda: np.random.rand(),
+        functools.partial(next, itertools.count()),
+        lambda: os.urandom(2)[0] + os.urandom(1)[0] / 256,
+        functools.partial(lambda source: next(source), (number for number in range(99))),
+    ],
+)
+def test_what_differs_on_each_call_is_not_frozen(draw):
+    fast = orchestrator.compile(around(lambda self, x: (self.body(x), draw())))
+    assert len({fast(rows())[1] for _ in range(6)}) > 2
+    assert parts(fast) == {"": "plain", "body": "compiled"}
+
+
+def test_what_one_of_torchs_own_functions_calls(monkeypatch):
+    model, x = around(lambda self, x: F.softmin(self.body(x), -1)), rows()
+    fast = orchestrator.compile(model)
+    check(fast, model, x)
+    monkeypatch.setattr(torch.Tensor, "softmax", lambda self, dim: self * 2, raising=False)
+    check(fast, model, x)
+    check(orchestrator.compile(model), model, x)
+
+
+def test_the_choice_of_attention_kernel():
+    model, x = around(lambda self, x: F.scaled_dot_product_attention(x, x, x)), rows()[None, None]
+    fast = orchestrator.compile(model)
+    check(fast, model, x)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        check(fast, model, x)
+    assert len(fast.outcomes) == 2

@@ -1,0 +1,101 @@
+"""The guard by itself, with no trace and no compile."""
+
+import gc
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from support.models import Lambda, mlp
+from torch import nn
+
+from orchestrator.compat import private
+from orchestrator.guards import bytecode
+from orchestrator.guards.reach import Reach
+from orchestrator.guards.snapshot import Snapshot
+from orchestrator.guards.tracker import Tracker
+
+
+def forward(self, x):
+    return self.layers(x) * self.settings.factors[0] * float(self.array[0])
+
+
+def watched():
+    settings = types.SimpleNamespace(factors=[2], unread=[])
+    model = Lambda(forward, layers=mlp(), settings=settings, array=np.ones(4), history=[])
+    reach = Reach(model, ())
+    with Tracker(reach).following():
+        model(torch.ones(4))
+    return model, Snapshot(reach.notes)
+
+
+@pytest.mark.parametrize("has_versions", [True, False])
+@pytest.mark.parametrize(
+    ("change", "holds"),
+    [
+        (lambda model: None, True),
+        (lambda model: model.history.append(1), True),
+        (lambda model: model.settings.unread.append(1), True),
+        (lambda model: model.layers[0].weight.data.add_(1), True),
+        (lambda model: model.layers.train().eval(), True),
+        (lambda model: model.layers.train(), False),
+        (lambda model: model.settings.factors.insert(0, 3), False),
+        (lambda model: setattr(model.settings, "factors", [2]), False),
+        (lambda model: delattr(model.settings, "factors"), False),
+        (lambda model: model.array.fill(2), False),
+        (lambda model: setattr(model.array, "shape", (2, 2)), False),
+        (lambda model: model.layers.append(nn.Tanh()), False),
+        (lambda model: model.layers[1].register_forward_hook(print), False),
+        (lambda model: setattr(model.layers[1], "__class__", nn.Tanh), False),
+        (lambda model: setattr(model.layers[0].bias, "mask", 1), False),
+    ],
+)
+def test_it_holds_until_something_that_the_forward_reads_changes(change, holds, has_versions, monkeypatch):
+    if not has_versions:
+        monkeypatch.setattr(private, "dict_version", None)
+    model, snapshot = watched()
+    assert snapshot.holds()
+    change(model)
+    assert snapshot.holds() == holds
+
+
+def test_it_keeps_no_array_of_its_own():
+    array = np.ones(4)
+    reach = Reach(nn.Identity(), ())
+    reach.notes.note_array(array)
+    snapshot, reference = Snapshot(reach.notes), weakref.ref(array)
+    del array
+    gc.collect()
+    assert (reference(), snapshot.holds()) == (None, False)
+
+
+def spelt(expression):
+    kind, name, of, _ = expression
+    inner = {"attribute": lambda: f"{spelt(of)}.{name}", "item": lambda: f"{spelt(of)}[{spelt(name)}]"}
+    return inner.get(kind, lambda: f"{spelt(of)}()" if kind == "call" else str(name) if name is not None else kind)()
+
+
+@pytest.mark.parametrize(
+    ("line", "written"),
+    [
+        ("a.b.c = x", ["a.b.c"]),
+        ("a.b[k] = x", ["a.b[k]"]),
+        ("a.b[k].c += f(x, y=1)", ["a.b[k].c"]),
+        ("a.b += 1 if x else 2", ["a.b"]),
+        ("a[1 if x else 2] = k", ["a[unknown]"]),
+        ("(a if x else k).b = 1", ["unknown.b"]),
+        ("a.b, k.c = x, x", ["a.b", "k.c"]),
+        ("a.b = k.c = x", ["a.b", "k.c"]),
+        ("del a.b, a[0]", ["a.b", "a[0]"]),
+        ("f(x).b = 1", ["f().b"]),
+        ("x = a.b; x.c = 1", ["a.b.c"]),
+        ("for x in a.b: x.c = 1", ["a.b[unknown].c"]),
+        ("x = [a, k]", []),
+    ],
+)
+def test_the_targets_of_a_line_are_read_from_its_bytecode(line, written):
+    names = {}
+    exec(f"def function(a, k, x):\n    {line}", names)
+    uses = bytecode.uses_by_line(names["function"].__code__)[2]
+    assert sorted(spelt(use.target) for use in uses if use.action == "write") == written
