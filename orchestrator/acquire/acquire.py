@@ -77,7 +77,7 @@ def _passes_check(executable: Executable, match: Match, lookup: Lookup, timer: T
     if executable.details.is_wrong:
         reason = f"its library {executable.details.check}"
         try:
-            lookup.pass_over(executable.key, reason)
+            lookup.pass_over(executable.key, reason, cause="wrong")
         except Unopenable:  # The build that was to take its place is wrong too.
             raise CompileError(f"entry {executable.key[:6]}: {reason}") from None
     return not executable.details.is_wrong

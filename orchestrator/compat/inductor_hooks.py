@@ -4,6 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
 from .patches import patched
 from .releases import essential
 
@@ -50,6 +53,30 @@ def has_lowering(operator: Any) -> bool:
 def always_calls_aten(operator: Any) -> bool:
     """Whether Inductor itself calls ATen for this operator. It then also knows which layouts the kernel needs."""
     return bool(getattr(lowering.lowerings.get(operator), "_is_fallback_handler", False))
+
+
+def leave_to_aten(node: fx.Node) -> None:
+    node.meta["should_fallback"] = True
+
+
+def lay_out_as_in_eager(node: fx.Node) -> None:
+    """Have the node's result stored, with its axes in eager's order, and not only computed where it is used."""
+    node.meta["inductor_realize_to_strides"] = True
+
+
+def is_known_to_be_dense(fake: Tensor) -> bool:
+    """It puts no condition on a free size."""
+    expected: Any = 1
+    for axis in sorted(range(fake.dim()), key=lambda axis: _hint(fake.stride()[axis])):
+        if not statically_known_true(fake.shape[axis] == 1):
+            if not statically_known_true(fake.stride()[axis] == expected):
+                return False
+            expected *= fake.shape[axis]
+    return True
+
+
+def _hint(size: Any) -> Any:
+    return size if isinstance(size, int) else size.node.hint or 0
 
 
 def call_by_name(call: ir.FallbackKernel) -> None:

@@ -62,6 +62,8 @@ def judge(cases: Sequence[Case]) -> list[Verdict]:
         torch.manual_seed(0)
         expected = {index: _by_eager(cases[index], call) for index, call in (plain | calls).items()}
         for index, call in calls.items():
+            if kind == "infinity":  # Whether a sum of infinities ends as one or as NaN depends on the formula.
+                found[index], expected[index] = map(_with_nan_for_infinity, (found[index], expected[index]))
             if difference := _difference(cases[index], call, found[index], expected[index]):
                 verdicts.setdefault(index, Verdict("wrong", f"{kind}: {difference}"))
     return [verdicts.get(index, Verdict("right")) for index in range(len(cases))]
@@ -170,6 +172,10 @@ def _difference(case: Case, call: list[Tensor], found: Results, expected: Result
         if not compare.is_close(found[name], expected[name]) and not _is_rounding(case, call, name, found, expected):
             return f"{name} {compare.describe(found[name], expected[name])}"
     return None
+
+
+def _with_nan_for_infinity(results: Results) -> Results:
+    return {name: t.where(t.isfinite(), torch.nan) if t.is_floating_point() else t for name, t in results.items()}
 
 
 def _aliases(results: Results, name: str) -> set[str]:

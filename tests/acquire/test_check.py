@@ -1,6 +1,5 @@
 """No library is published unless it agrees with eager."""
 
-import contextlib
 import copy
 import os
 import threading
@@ -65,8 +64,9 @@ def test_nothing_is_published_where_the_graph_itself_differs_from_the_model(infe
     levels = []
     monkeypatch.setattr(entry, "build", lambda *args, original=entry.build: levels.append(args[-1]) or original(*args))
     model = Lambda(lambda self, x: x + torch.compiler.is_compiling())
-    with contextlib.suppress(orchestrator.CompileError):
-        check(orchestrator.compile(model), model, torch.randn(4))
+    with pytest.raises(orchestrator.CompileError, match="result 0 differs from eager's in 4 of 4 values"):
+        orchestrator.compile(model, fullgraph=True)(torch.randn(4))
+    check(orchestrator.compile(model), model, torch.randn(4))
     assert (levels, published(inference)) == ([0], [])
 
 

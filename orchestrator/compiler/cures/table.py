@@ -8,7 +8,7 @@ from torch import fx
 
 from ...compat import inductor_hooks as hooks
 from ..build.inductor import Site
-from . import aten_calls, trusted, writes
+from . import aten_calls, layouts, trusted, writes
 
 
 class Cure(NamedTuple):
@@ -61,6 +61,10 @@ CURES = (
     Cure(
         "A write is made in place while the old values are still needed, as in `x[1:] = x[:-1].clone()`.",
         patches={hooks.WRITE_IN_PLACE: writes.write_in_place_where_sound},
+    ),
+    Cure(
+        "A view with gaps or overlaps is saved as a dense copy, and the backward reads that by the view's strides.",
+        passes=[layouts.keep_views_among_results],
     ),
     Cure(
         "A reduction that is tiled over two axes stores past the end of its result, which can abort the process.",
