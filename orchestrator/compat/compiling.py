@@ -25,7 +25,7 @@ _TOLD_YES = (
     "/transformers/pytorch_utils.py",
     "/transformers/utils/generic.py",
 )
-PASSES_THE_QUESTION_ON = "/transformers/utils/import_utils.py"
+_PASSES_THE_QUESTION_ON = "/transformers/utils/import_utils.py"
 _CHECKS_VALUES = "torch_compilable_check"
 
 
@@ -38,7 +38,7 @@ def _answer(original: Callable[[], bool]) -> bool:
     # The two innermost frames are this function's and the patch's.
     for frame, _ in traceback.walk_stack(sys._getframe(2)):
         code = frame.f_code
-        if not code.co_filename.endswith(PASSES_THE_QUESTION_ON):
+        if not code.co_filename.endswith(_PASSES_THE_QUESTION_ON):
             return code.co_filename.endswith(_TOLD_YES) or original()
         if code.co_name == _CHECKS_VALUES:
             return True

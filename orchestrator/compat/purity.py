@@ -25,6 +25,16 @@ TRUSTED_FILES = (
     "utils/checkpoint.py",
     "utils/hooks.py",
 )
+# The decorators, configs and output classes of transformers write only to what they make. They run in each of its
+# models, and following their lines would double the time of a hit.
+TRUSTED_IN_TRANSFORMERS = (
+    "/transformers/configuration_utils.py",
+    "/transformers/modeling_layers.py",
+    "/transformers/utils/deprecation.py",
+    "/transformers/utils/generic.py",
+    "/transformers/utils/import_utils.py",
+    "/transformers/utils/output_capturing.py",
+)
 SET_ATTRIBUTE = nn.Module.__setattr__.__code__
 REGISTER_BUFFER = nn.Module.register_buffer.__code__
 BUFFER_TABLE = "_buffers"
@@ -60,6 +70,8 @@ _QUESTIONS = {
     *("_get_tracing_state", "_is_tracing", "_infer_size", "_len_torch_dispatch_stack"),
     *("_are_functorch_transforms_active", "_get_dispatch_mode", "_get_dispatch_stack_at"),
 }
+MACHINERY = ("torch._", "torch.utils._", "torch.library.", "torch.fx.", "torch.jit._")
+"""The modules whose objects, such as operators, change all the time and steer nothing."""
 VALUE_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, torch.Size)
 ATTENTION_SWITCHES: tuple[Callable[[], bool], ...] = (
     torch.backends.cuda.flash_sdp_enabled,

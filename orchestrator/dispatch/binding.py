@@ -15,7 +15,7 @@ from ..arguments import layouts, tree
 from ..arguments.call import Call, Shape, sizes_in
 from ..capture.dry_run import Assignment
 from ..capture.intercept import tensors_in
-from ..compat import compiling, private, purity
+from ..compat import private, purity
 from ..errors import Unsupported, UnsupportedMode, UsageError
 from ..guards import bytecode, origins
 from ..guards.arguments import ArgumentGuard
@@ -149,11 +149,7 @@ def make_binding(executable: Executable, request: Request, match: Match, known: 
             notes.note_reading(functools.partial(purity.version_of, constant))
         snapshots.append(Snapshot(notes))
     snapshots[0] = next((other for other in known if other.can_stand_for(snapshots[0])), snapshots[0])
-    codes = [
-        code
-        for code in run.reach.entered.values()
-        if origins.is_users(code) and not code.co_filename.endswith(compiling.PASSES_THE_QUESTION_ON)
-    ]
+    codes = [*filter(origins.is_users, run.reach.entered.values())]
     watch = Watch(snapshots, [*interceptor.consulted.values()], ArgumentGuard(run.reach, call.box_types()), codes)
     plan = Plan(
         match.recording.shapes,

@@ -14,7 +14,6 @@ from ..errors import CacheMiss, CompileError, CompilerMissing, Obstacle, RunErro
 from ..outcome import Outcome
 from .binding import Binding
 from .engine import Engine
-from .refusals import after_refusal
 
 if TYPE_CHECKING:
     from .split import Split
@@ -75,6 +74,8 @@ class Part:
                 raise
             found = _doubt_for(error, engine)
         except RunError as error:
+            from .refusals import after_refusal
+
             assert isinstance(found, Binding)
             return after_refusal(error, found, lambda: self.run_wholly_plain(args, kwargs, entry))
         if isinstance(found, Doubt):

@@ -10,7 +10,7 @@ import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
@@ -71,7 +71,8 @@ _UPDATE_BYTES = _spellings_of_updates()
 
 def mentioned(code: CodeType) -> set[str]:
     """Every global and attribute that it names, and its strings, which `getattr` may be given."""
-    return {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
+    constants = chain.from_iterable(each if type(each) is tuple else (each,) for each in code.co_consts)
+    return {*code.co_names, *(constant for constant in constants if type(constant) is str)}
 
 
 def has(code: CodeType, *operations: str) -> bool:

@@ -6,7 +6,6 @@ read a clock, write a file or count its calls unseen. So every list here names w
 
 import collections
 import contextvars
-import decimal
 import functools
 import logging
 import re
@@ -23,7 +22,7 @@ from ..compat import purity
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), range, *purity.VALUE_TYPES})
 """Values that cannot change, and hold nothing that can."""
 CONTAINERS = (dict, list, set, collections.deque, bytearray)
-LOOKUPS = frozenset({"getattr", "hasattr", "vars", "dir", "__dict__", "__getattribute__", "__reduce_ex__", "format"})
+LOOKUPS = frozenset({"getattr", "vars", "__dict__", "__getattribute__", "__reduce_ex__"})
 """Code that names one of these can reach an attribute that it does not name."""
 SETTERS = frozenset({"setattr", "delattr", "__setattr__", "__delattr__"})
 
@@ -65,22 +64,13 @@ _PURE_CLASS_MODULES = ("builtins", "collections", "functools", "itertools", "typ
 _HARMLESS_BASES = {
     *(object, type, tuple, frozenset, slice, property, staticmethod, classmethod, BaseException, type(NotImplemented)),
     *(*ATOMS, *CONTAINERS, collections.OrderedDict, collections.defaultdict, functools.partial),
-    *(re.Pattern, decimal.Decimal, types.SimpleNamespace, types.MappingProxyType, types.GenericAlias, types.UnionType),
+    *(re.Pattern, types.SimpleNamespace, types.MappingProxyType, types.GenericAlias, types.UnionType),
     *(types.MethodType, types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
     type(vars(collections.namedtuple("Pair", "first"))["first"]),
 }
 _PYTHON_CLASS, _IMMUTABLE_CLASS = 1 << 9, 1 << 8
-_MACHINERY = (
-    "orchestrator.",
-    "torch._",
-    "torch.utils._",
-    "torch.library",
-    "torch.fx",
-    "torch.jit._",
-    "typing",
-    "inspect",
-)
+_MACHINERY = ("orchestrator.", "dataclasses.", "inspect.", "typing.", *purity.MACHINERY)
 
 
 def is_python_class(kind: type) -> bool:
@@ -97,7 +87,7 @@ def has_only_visible_state(kind: Any) -> bool:
     return all(
         is_python_class(base)
         or base in _HARMLESS_BASES
-        or base.__module__ == "typing"
+        or base.__module__ in ("typing", "decimal")
         or purity.is_harmless_base(base)
         or (issubclass(base, tuple) and base.__flags__ & _IMMUTABLE_CLASS)
         for base in kind.__mro__
@@ -109,7 +99,7 @@ def is_machinery(kind: Any) -> bool:
     """Loggers, operators and the like change all the time and steer nothing, so nobody looks inside."""
     if issubclass(kind, (nn.Module, Tensor)):
         return False
-    return issubclass(kind, logging.Logger) or (is_python_class(kind) and str(kind.__module__).startswith(_MACHINERY))
+    return issubclass(kind, logging.Logger) or (is_python_class(kind) and f"{kind.__module__}.".startswith(_MACHINERY))
 
 
 def is_pure_class(kind: Any) -> bool:

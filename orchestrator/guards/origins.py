@@ -70,7 +70,7 @@ def _origin_of_file(filename: str) -> Origin:
         return (
             "skipped" if module.replace("/", ".").replace(">", ".").partition(".")[0] in _PURE_MODULES else "standard"
         )
-    return "users"
+    return "trusted" if filename.endswith(purity.TRUSTED_IN_TRANSFORMERS) else "users"
 
 
 def is_called_by_the_model(frame: FrameType) -> bool:

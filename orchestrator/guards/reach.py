@@ -14,7 +14,7 @@ import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, filterfalse
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -86,7 +86,7 @@ class Reach:
         names = bytecode.mentioned(code)
         if new := names - self.names:
             self.names |= new
-            for owner in self._namespaces[:]:
+            for owner in [owner for owner in self._namespaces if not owner.keys().isdisjoint(new)]:
                 for name in sorted(owner.keys() & new):
                     self._note_slot(owner, name)
             for name in sorted(filter(self._waiting.__contains__, new)):
@@ -246,14 +246,14 @@ class Reach:
 
     def _note_module(self, module: nn.Module) -> None:
         attributes = vars(module)
-        self._note_attributes(module, [name for name in attributes if name not in _MODULE_INTERNALS])
+        self._note_attributes(module, [*filterfalse(_MODULE_INTERNALS.__contains__, attributes)])
         for name in _MODULE_TABLES:
             table = attributes[name]
             self.seen[id(table)] = table
             if not isinstance(table, dict):  # A scripted module keeps its state in C++.
                 table = dict(table.items())
                 self.notes.fields += [(module, key, getattr(module, key)) for key in (*table, "training")]
-            self.notes.tables.append((name, table, {**table} if table else {}))
+            self.notes.tables.append((name, table, dict(dict.items(table)) if table else {}))
             if table and (found := self._visit_all([*table.values()])) is not None:
                 self.opaque[name][id(table)] = found
 
@@ -263,6 +263,8 @@ class Reach:
             self.notes.containers.append((value, dict(dict.items(value)) if issubclass(kind, dict) else [*value]))
         if hasattr(kind, "__dict__") and kind.__dictoffset__ and kind is not MethodType:
             self._note_attributes(value, [*own_attributes(value)])
+            if type(kind.__getattribute__) is FunctionType:  # It may answer to one name with another's value.
+                self.open_up(value)
         for slot in chain.from_iterable(vars(base).get("__slots__", ()) for base in kind.__mro__):
             if not slot.startswith("__"):
                 self._hold(self._note_field(value, slot), slot)

@@ -119,12 +119,11 @@ class _Dicts:
             (now, old) for *_, now, old in notes.tables + notes.containers if isinstance(now, dict)
         ]
         slots, classes = notes.own_slots(), [*notes.classes.values()]
-        self._views = [view for now, old in pairs if old for view in views(now)]
+        filled = [(now, old) for now, old in pairs if old]
+        self._views = [view(now) for view in (dict.keys, dict.values) for now, _ in filled]
         self._getters, self.names = [owner.get for owner, _, _ in slots], [name for _, name, _ in slots]
-        self.values = [
-            *(item for _, old in pairs for view in views(old) for item in view),
-            *(slot[2] for slot in slots),
-        ]
+        copies = [old for _, old in filled]
+        self.values = [*chain(*copies), *chain(*map(dict.values, copies)), *(slot[2] for slot in slots)]
         # A class that gains a method may override one.
         self._sized = [dict.keys(now) for now, _ in pairs] + classes
         self._lengths = [len(old) for _, old in pairs] + [*map(len, classes)]
