@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from . import configs
+from . import configs, shortcuts
 from .patches import patched
 from .releases import essential
 
@@ -102,7 +102,7 @@ def aimed_at(cpu: str, compiler: str) -> Iterator[dict[str, Any]]:
 @contextlib.contextmanager
 def _building(options: Mapping[str, Any]) -> Iterator[None]:
     """Inductor has its defaults and `options`, and leaves the rest of the process alone."""
-    with configs.shut_out(), contextlib.ExitStack() as stack:
+    with configs.shut_out(), shortcuts.taken(), contextlib.ExitStack() as stack:
         with essential():  # The user's options have been checked, so one that is gone is ours.
             stack.enter_context(config.patch(dict(options)))
         # torch ends a build by rewinding the generators, so that another thread would draw its numbers a second time.

@@ -9,6 +9,7 @@ a free number of rows. The kernel that Inductor generates for the next operation
 import torch
 from torch import Tensor
 
+from ...compat import inductor
 from .setting import Setting, are_fixed
 
 _SMALLEST_WEIGHT = 128 * 128
@@ -52,8 +53,9 @@ def _in_slices(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
     rows = x.shape[0]
     if are_fixed(rows) and not 0 < rows < _MANY_ROWS:
         return None
-    has_few_rows = rows <= _FEW_ROWS if are_fixed(rows) else setting.is_decoding
-    if has_few_rows and weight.is_contiguous() and weight.shape[0] % _INNER_SLICES == 0:
+    if are_fixed(rows) and rows == 1 and weight.is_contiguous():  # The generated loop would read down its columns.
+        return None
+    if _has_few_rows(setting, x) and weight.is_contiguous() and weight.shape[0] % _INNER_SLICES == 0:
         return _by_inner_slices(x, weight)
     return by_column_slices(x, weight)
 
@@ -63,6 +65,8 @@ def by_column_slices(x: Tensor, weight: Tensor) -> Tensor:
     counts = range(min(_MOST_SLICES, columns // _NARROWEST_SLICE) // 2 * 2, 1, -2)
     if not counts:
         return torch.mm(x, weight)
+    if are_fixed(rows) and rows == 1:  # For one row Inductor generates the loop itself, which is as fast.
+        x = _computed_once(x)
     count = next((count for count in counts if columns % (count * _VECTOR) == 0), counts[0])
     width = columns // (count * _VECTOR) * _VECTOR
     sliced = count * width
@@ -89,14 +93,23 @@ def _by_inner_slices(x: Tensor, weight: Tensor) -> Tensor:
 
 def _in_float32(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
     """The product of 16-bit operands, which eager too accumulates in float32."""
-    rows = x.shape[0]
-    has_few_rows = 0 < rows <= _FEW_ROWS if are_fixed(rows) else setting.is_decoding
-    if has_few_rows and weight.t().is_contiguous():
+    is_large = weight.numel() > _LARGEST_WIDENED
+    if (is_large or _has_few_rows(setting, x)) and weight.t().is_contiguous():
         # One generated loop widens each row of the stored weight in registers, and uses it for every row of x.
-        sums = (weight.t().float()[:, None] * x.float()).sum(2)
+        sums = inductor.stored((weight.t().float()[:, None] * _computed_once(x.float())).sum(2))
         return sums.t().clone(memory_format=torch.contiguous_format)
-    if weight.numel() > _LARGEST_WIDENED:
+    if is_large:
         return None
     x, weight = x.float(), weight.float()
     product = _in_slices(setting, x, weight)
     return torch.mm(x, weight) if product is None else product
+
+
+def _has_few_rows(setting: Setting, x: Tensor) -> bool:
+    rows = x.shape[0]
+    return 0 < rows <= _FEW_ROWS if are_fixed(rows) else setting.is_decoding
+
+
+def _computed_once(x: Tensor) -> Tensor:
+    """A generated product would otherwise compute x anew for each column of the weight."""
+    return inductor.stored(x.clone(memory_format=torch.contiguous_format))

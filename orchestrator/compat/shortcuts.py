@@ -1,0 +1,40 @@
+"""Work of Inductor's that takes a third of a build with free sizes and changes nothing in the library."""
+
+import contextlib
+import pkgutil
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+
+from .patches import patched
+
+
+def _no_stack(summarise: Any, captured: Any) -> traceback.StackSummary:
+    """Each traced node would note the Python stack, which is only ever our interpreter's."""
+    return traceback.StackSummary()
+
+
+def _expanding(find_stride: Any, *args: Any) -> Any:
+    """An index is a polynomial in its loops' variables, and expanding it cancels all that `simplify` would."""
+    with patched(sympy, "simplify", lambda simplify, expression: sympy.expand(expression)):
+        return find_stride(*args)
+
+
+_SHORTCUTS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("torch.utils._traceback:CapturedTraceback", "summary"): _no_stack,
+    ("torch._inductor.sizevars", "stride_at"): _expanding,
+    ("torch._inductor.sizevars", "simplify_index_in_vec_range"): _expanding,
+}
+
+
+@contextlib.contextmanager
+def taken() -> Iterator[None]:
+    """A function that a release has moved costs only its shortcut."""
+    with contextlib.ExitStack() as stack:
+        for (owner_name, name), replacement in _SHORTCUTS.items():
+            with contextlib.suppress(ImportError, AttributeError):
+                if hasattr(owner := pkgutil.resolve_name(owner_name), name):
+                    stack.enter_context(patched(owner, name, replacement))
+        yield
