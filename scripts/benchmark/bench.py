@@ -35,11 +35,26 @@ class Row(NamedTuple):
         return self.limit is None or (self.ours >= self.limit if self.unit == "tokens/s" else self.ours <= self.limit)
 
 
+class Settings(NamedTuple):
+    folder: Path
+    models: list[str]
+    """Those whose starts are timed."""
+    works: list[str]
+    """Those whose calls are timed."""
+    repeats: int
+    cold_repeats: int
+    rounds: int
+    """How many turns each side gets within one process."""
+    has_precompile: bool
+
+
 class Machine:
     """Stands for a new machine: every cache starts empty, torch's precompiled headers and probes included."""
 
-    def __init__(self, parent: Path) -> None:
-        self.folder = Path(tempfile.mkdtemp(dir=parent))
+    def __init__(self, parent: Path, name: str | None = None) -> None:
+        """With a `name`, it is the same machine as any earlier one of that name, and has its caches."""
+        self.folder = parent / name if name else Path(tempfile.mkdtemp(dir=parent))
+        self.folder.mkdir(exist_ok=True)
         self.cache = self.folder / "cache"
         # Installed packages come with their bytecode, and so must a checkout.
         dropped = ("ORCHESTRATE_", "TORCHINDUCTOR_", "PYTHONDONTWRITEBYTECODE")
@@ -53,6 +68,11 @@ class Machine:
     def trial(self, function: str, artifacts: Path | None = None, **arguments: Any) -> Result:
         """`artifacts` is the folder of the files that a way saves and loads, if it is not this machine's own."""
         return _result(self._start(function, arguments, artifacts))
+
+    def trial_offline(self, function: str, **arguments: Any) -> Result:
+        """With no network at all, so that no engine can send telemetry."""
+        launcher = ["unshare", "--map-root-user", "--net", "env", "HF_HUB_OFFLINE=1"]
+        return _result(self._python("scripts.benchmark.trial", function, json.dumps(arguments), launcher=launcher))
 
     def together(self, trials: Sequence[dict[str, Any]]) -> list[Result]:
         """Inference trials that start at one moment, once each has built its model."""
@@ -84,8 +104,10 @@ class Machine:
     def _start(self, function: str, arguments: dict[str, Any], cwd: Path | None = None) -> "subprocess.Popen[str]":
         return self._python("scripts.benchmark.trial", function, json.dumps(arguments), cwd=cwd)
 
-    def _python(self, *arguments: str, cwd: Path | None = None) -> "subprocess.Popen[str]":
-        pipe, line = subprocess.PIPE, [sys.executable, "-m", *arguments]
+    def _python(
+        self, *arguments: str, cwd: Path | None = None, launcher: Sequence[str] = ()
+    ) -> "subprocess.Popen[str]":
+        pipe, line = subprocess.PIPE, [*launcher, sys.executable, "-m", *arguments]
         return subprocess.Popen(
             line, cwd=cwd or self.folder, env=self.environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True
         )

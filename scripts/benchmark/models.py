@@ -1,5 +1,6 @@
-"""The models that the benchmark runs, each as a factory. All but the small ones have their published weights."""
+"""The models that the benchmark runs, each as a factory. They have their published weights, unless they say not."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,21 +17,70 @@ def tiny(length: int = 4, seed: int = 0) -> Made:
     return model.eval(), (torch.randn(length, 32),), {}
 
 
-def minilm(length: int = 128) -> Made:
-    return pretrained("AutoModel", MINILM), (), tokens(1, length)
+def minilm(length: int = 128, batch: int = 1) -> Made:
+    return pretrained("AutoModel", MINILM), (), tokens(batch, length)
 
 
-def bert(length: int = 128) -> Made:
-    return pretrained("AutoModel", "google-bert/bert-base-uncased"), (), tokens(1, length)
+def bert(length: int = 128, batch: int = 1) -> Made:
+    return pretrained("AutoModel", "google-bert/bert-base-uncased"), (), tokens(batch, length)
+
+
+def roberta(length: int = 128, batch: int = 1) -> Made:
+    return pretrained("AutoModel", "FacebookAI/roberta-base"), (), tokens(batch, length)
 
 
 def distilgpt2(length: int = 128) -> Made:
     return pretrained("AutoModelForCausalLM", DECODERS["distilgpt2"]), (), tokens(1, length) | {"use_cache": False}
 
 
-def resnet50(length: int = 224) -> Made:
-    model = pretrained("AutoModelForImageClassification", "microsoft/resnet-50")
-    return model, (), {"pixel_values": torch.randn(1, 3, length, length)}
+def whisper(length: int = 3000, batch: int = 1) -> Made:
+    """The encoder, on 30 seconds of sound."""
+    encoder: Any = pretrained("AutoModel", "openai/whisper-tiny").encoder
+    return encoder, (), {"input_features": torch.randn(batch, 80, length)}
+
+
+def vit(length: int = 224, batch: int = 1) -> Made:
+    return pretrained("AutoModelForImageClassification", "google/vit-base-patch16-224"), (), images(batch, length)
+
+
+def resnet50(length: int = 224, batch: int = 1) -> Made:
+    return pretrained("AutoModelForImageClassification", "microsoft/resnet-50"), (), images(batch, length)
+
+
+def mobilenet(length: int = 224, batch: int = 1) -> Made:
+    """MobileNetV2 with random weights. Its norms are fitted to a batch, or its values would dwindle to nothing."""
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageClassification.from_config(transformers.MobileNetV2Config())
+    torch.optim.swa_utils.update_bn([torch.randn(4, 3, length, length)], model)
+    return model.eval(), (), images(batch, length)
+
+
+def layers(length: int) -> Made:
+    """A narrow decoder with that many layers and random weights."""
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": length}
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model("llama", vocab_size=5000, **sizes))
+    return model.eval(), (), tokens(1, 16) | {"use_cache": False}
+
+
+# The factory, the batch, and the tokens, frames or pixels along a side.
+CALLS: dict[str, tuple[Callable[[int, int], Made], int, int]] = {
+    "MiniLM, 1 x 16": (minilm, 1, 16),
+    "MiniLM, 1 x 128": (minilm, 1, 128),
+    "MiniLM, 16 x 64": (minilm, 16, 64),
+    "BERT-base, 1 x 16": (bert, 1, 16),
+    "BERT-base, 1 x 128": (bert, 1, 128),
+    "ViT-base, 1": (vit, 1, 224),
+    "ResNet-50, 1": (resnet50, 1, 224),
+    "ResNet-50, 8": (resnet50, 8, 224),
+    "MobileNetV2, 1": (mobilenet, 1, 224),
+    "MobileNetV2, 8": (mobilenet, 8, 224),
+    "RoBERTa-base, 1 x 128": (roberta, 1, 128),
+    "Whisper-tiny encoder, 1": (whisper, 1, 3000),
+}
 
 
 def minilm_classifier() -> Made:
@@ -62,3 +112,34 @@ def pretrained(kind: str, name: str, **settings: Any) -> nn.Module:
 def tokens(batch: int, length: int) -> dict[str, Any]:
     ids = torch.randint(1000, 5000, (batch, length))
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def images(batch: int, length: int) -> dict[str, Any]:
+    return {"pixel_values": torch.randn(batch, 3, length, length)}
+
+
+def fetch(works: list[str]) -> dict[str, float]:
+    """Download the models of these `CALLS`, whose trials have no network."""
+    for factory, _, length in {CALLS[work][0]: CALLS[work] for work in works}.values():
+        factory(length, 1)
+    return {}
+
+
+def training_step(run: Callable[..., Any], optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    def step(*args: Any, **kwargs: Any) -> Any:
+        output = run(*args, **kwargs)
+        getattr(output, "loss", output).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return output
+
+    return step
+
+
+def first(output: Any) -> torch.Tensor:
+    tensor: torch.Tensor = output if isinstance(output, torch.Tensor) else output[0]
+    return tensor
+
+
+def check(found: Any, expected: Any) -> None:
+    torch.testing.assert_close(first(found), first(expected), atol=1e-3, rtol=1e-3)

@@ -4,27 +4,19 @@ import shutil
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from orchestrator.cache.store import Cache, digest
 
-from . import scheduling
-from .bench import Machine, Result, Row, TrialFailed, medians
+from . import scheduling, speed
+from .bench import Machine, Result, Row, Settings, TrialFailed, medians
 
 _OURS, _COMPILE, _AOTI = "orchestrate", "torch.compile", "aoti"
+_COLD_GAIN = {"minilm": 3}
 _LENGTHS = [16, 32, 48, 64, 96, 128]
 
 
-class Settings(NamedTuple):
-    folder: Path
-    models: list[str]
-    repeats: int
-    cold_repeats: int
-    has_precompile: bool
-
-
-def inference(settings: Settings) -> Iterator[Row]:
+def starts(settings: Settings) -> Iterator[Row]:
     for model in settings.models:
         yield from _one_model(settings, model)
 
@@ -103,47 +95,23 @@ def scale(settings: Settings) -> Iterator[Row]:
     yield Row("A call with all guards", "minilm", "ms", guarded, "the bare library", bare, bare * 1.03)
 
 
-def training(settings: Settings) -> Iterator[Row]:
-    found = _restarted(settings, "train", "minilm_classifier", ["eager", _OURS, "compile_step", _COMPILE])
-    ours, peer = found[_OURS], found[_COMPILE]
-    yield Row(
-        "Restart to the first step",
-        "minilm",
-        "s",
-        ours["first"],
-        "warm `torch.compile`",
-        peer["first"],
-        peer["first"] / 10,
-    )
-    yield Row("Restart to the first step", "minilm", "s", ours["first"], "eager", found["eager"]["first"])
-    yield Row(
-        "Restart to the first `compile_step`",
-        "minilm",
-        "s",
-        found["compile_step"]["first"],
-        "warm `torch.compile`",
-        peer["first"],
-        peer["first"] / 10,
-    )
-    yield Row(
-        "Later steps", "minilm", "ms", ours["call"] * 1e3, "`torch.compile`", peer["call"] * 1e3, peer["call"] * 1e3
-    )
-    yield Row(
-        "`compile_step`", "minilm", "ms", found["compile_step"]["call"] * 1e3, "eager", found["eager"]["call"] * 1e3
-    )
-    found = _restarted(settings, "train", "tiny_classifier", ["eager", "compile_step"])
-    eager = found["eager"]["call"] * 1e6
-    yield Row("`compile_step`", "tiny", "us", found["compile_step"]["call"] * 1e6, "eager", eager, eager / 3)
+def restarts(settings: Settings) -> Iterator[Row]:
+    works = [("Restart to the first step", "train", "minilm_classifier")]
+    works += [("Restart to the first token", "generate", model) for model in ("distilgpt2", "smollm2")]
+    for work, function, model in works:
+        found = _restarted(settings, function, model, ["eager", _OURS, _COMPILE])
+        ours, peer, eager = (found[way]["first"] for way in (_OURS, _COMPILE, "eager"))
+        yield Row(work, model, "s", ours, "warm `torch.compile`", peer, peer / 10)
+        yield Row(work, model, "s", ours, "eager", eager)
 
 
-def generation(settings: Settings) -> Iterator[Row]:
-    for model in ("distilgpt2", "smollm2"):
-        found = _restarted(settings, "generate", model, ["eager", _OURS, _COMPILE])
-        peer, rate = found[_COMPILE]["first"], found["eager"]["rate"]
-        yield Row(
-            "Restart to the first token", model, "s", found[_OURS]["first"], "warm `torch.compile`", peer, peer / 10
-        )
-        yield Row("Generating", model, "tokens/s", found[_OURS]["rate"], "eager", rate, rate)
+def depth(settings: Settings) -> Iterator[Row]:
+    def cold(count: int) -> float:
+        trials = [{"model": "layers", "way": _OURS, "length": count}] * settings.cold_repeats
+        return statistics.median(Machine(settings.folder).trial("infer", **trial)["ready"] for trial in trials)
+
+    shallow = cold(4)
+    yield Row("Cold compile of 48 layers", "layers", "s", cold(48), "4 layers", shallow, shallow * 2.5)
 
 
 def schedulers(settings: Settings) -> Iterator[Row]:
@@ -155,8 +123,9 @@ def schedulers(settings: Settings) -> Iterator[Row]:
         )
 
 
+_SPEED = (speed.calls, speed.generation, speed.training)
 SECTIONS = {
-    section.__name__: section for section in (inference, next_model, six, scale, training, generation, schedulers)
+    section.__name__: section for section in (*_SPEED, starts, restarts, next_model, depth, six, scale, schedulers)
 }
 
 
@@ -169,8 +138,8 @@ def _one_model(settings: Settings, model: str) -> Iterator[Row]:
 
     def start_warm(way: str) -> Result:
         if way == "mega-cache":  # It is for a machine that has never seen the model.
-            return Machine(settings.folder).trial("infer", machines[_COMPILE].folder, model=model, way=way, calls=True)
-        return machines.get(way, machines[_OURS]).trial("infer", model=model, way=way, calls=way != "export")
+            return Machine(settings.folder).trial("infer", machines[_COMPILE].folder, model=model, way=way)
+        return machines.get(way, machines[_OURS]).trial("infer", model=model, way=way)
 
     cold = _in_turns(settings.cold_repeats, [_OURS, _COMPILE, _AOTI], compile_cold)
     ways = ["eager", _OURS, "export", _COMPILE, _AOTI]
@@ -184,7 +153,7 @@ def _one_model(settings: Settings, model: str) -> Iterator[Row]:
     ours, eager = warm[_OURS], warm["eager"]
 
     def row(work: str, unit: str, name: str, peer: str, result: Result, limit: Callable[[float], float] | None) -> Row:
-        scale = {"ms": 1e3, "us": 1e6}.get(unit, 1)
+        scale = 1e3 if unit == "ms" else 1
         mine = cold[_OURS] if work.startswith("Cold") else warm["export"] if "export" in work else ours
         return Row(
             work, model, unit, mine[name] * scale, peer, result[name] * scale, limit and limit(result[name]) * scale
@@ -195,7 +164,7 @@ def _one_model(settings: Settings, model: str) -> Iterator[Row]:
     yield row("Warm start to ready", "ms", "ready", "Mega-Cache", warm["mega-cache"], None)
     if "precompile" in warm:
         yield row("Warm start to ready", "ms", "ready", "`precompile`", warm["precompile"], None)
-    yield row("Warm start to first result", "ms", "first", "eager", eager, lambda time: time * 1.25 + 0.03)
+    yield row("Warm start to first result", "ms", "first", "eager", eager, lambda time: time + 0.02)
     yield row(
         "Loading an export",
         "ms",
@@ -205,10 +174,9 @@ def _one_model(settings: Settings, model: str) -> Iterator[Row]:
         (lambda time: time / 5) if model == "minilm" else None,
     )
     yield row("Cold compile", "s", "ready", "AOTInductor", cold[_AOTI], lambda time: time / 2)
-    yield row("Cold compile", "s", "first", "`torch.compile`", cold[_COMPILE], lambda time: time)
-    unit = "us" if model == "tiny" else "ms"
-    yield row("Later calls", unit, "call", "eager", eager, lambda time: time + 15e-6 * (model == "tiny"))
-    yield row("Later calls", unit, "call", "`torch.compile`", warm[_COMPILE], lambda time: time)
+    yield row(
+        "Cold compile", "s", "first", "`torch.compile`", cold[_COMPILE], lambda time: time / _COLD_GAIN.get(model, 1)
+    )
     yield row("Memory after the first result", "MB", "memory", "eager", eager, lambda size: size + 30)
     yield row("Peak memory, warm", "MB", "peak", "warm `torch.compile`", warm[_COMPILE], None)
     yield row("Cold compile's peak memory, without g++", "MB", "peak", "AOTInductor", cold[_AOTI], None)

@@ -17,13 +17,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import models
+from . import models, turns
+from .turns import timed
 
 Result = dict[str, float]
 Run = Callable[..., Any]
 
 
-def infer(model: str, way: str, length: int | None = None, calls: bool = False, together: bool = False) -> Result:
+def infer(model: str, way: str, length: int | None = None, together: bool = False) -> Result:
     """`ready` is the time until it can be called, and `first` until its first result."""
     module, args, kwargs = getattr(models, model)(*[length] if length else [])
     torch.set_grad_enabled(False)
@@ -35,11 +36,9 @@ def infer(model: str, way: str, length: int | None = None, calls: bool = False, 
     ready = time.perf_counter() - start
     output = run(*args, **kwargs)
     result = {"ready": ready, "first": time.perf_counter() - start, **_memory()}
-    if calls:
-        result["call"] = _median_time(lambda: run(*args, **kwargs))
     if way in ("torch.compile", "mega-cache"):  # These get ready inside their first call.
-        result["ready"] = result["first"] - result.get("call", 0)
-    _check(output, module(*args, **kwargs))
+        result["ready"] = result["first"] - min(timed(lambda: run(*args, **kwargs)) for _ in range(2))
+    models.check(output, module(*args, **kwargs))
     if way == "torch.compile" and (artifacts := torch.compiler.save_cache_artifacts()):
         Path(f"{model}-{length}.mega").write_bytes(artifacts[0])
     if way == "orchestrate" and not Path(f"{model}-{length}.export").exists() and not together:
@@ -54,12 +53,12 @@ def guards(model: str) -> Result:
     module, args, kwargs = getattr(models, model)()
     torch.set_grad_enabled(False)
     fast = orchestrator.compile(module)
-    _check(fast(*args, **kwargs), module(*args, **kwargs))
+    models.check(fast(*args, **kwargs), module(*args, **kwargs))
     (binding,) = fast._engine.bindings()
     tensors = [*args, *(kwargs[name] for name in sorted(kwargs)), *binding.plan.captured]
     calls = {"guarded": lambda: fast(*args, **kwargs), "bare": lambda: binding.executable.run("forward", tensors)}
-    turns = [{name: _time(call) for name, call in calls.items()} for _ in range(300)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in calls}
+    times = [{name: timed(call) for name, call in calls.items()} for _ in range(300)]
+    return {name: statistics.median(turn[name] for turn in times) for name in calls}
 
 
 def lookup() -> Result:
@@ -68,45 +67,25 @@ def lookup() -> Result:
 
     module, args, _ = models.tiny()
     torch.set_grad_enabled(False)
-    _check(orchestrator.compile(module)(*args), module(*args))
+    models.check(orchestrator.compile(module)(*args), module(*args))
     return {"lookup": _median_time(lambda: orchestrator.compile(module, on_miss="error").prepare(*args))}
 
 
 def train(model: str, way: str) -> Result:
-    """`first` is the time to the end of the first step, and `call` that of a later one."""
+    """`first` is the time to the end of the first step."""
     module, args, kwargs = getattr(models, model)()
-    twin = copy.deepcopy(module)
-    optimizers = [torch.optim.AdamW(each.parameters(), 1e-5) for each in (module, twin)]
-
-    def loop(run: Run, optimizer: torch.optim.Optimizer) -> Run:
-        def step(*args: Any, **kwargs: Any) -> Any:
-            output = run(*args, **kwargs)
-            getattr(output, "loss", output).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return output
-
-        return step
-
+    twin, optimizer = copy.deepcopy(module), torch.optim.AdamW(module.parameters(), 1e-5)
     start = time.perf_counter()
-    if way == "compile_step":
-        import orchestrator
-
-        step: Run = orchestrator.compile_step(module, optimizers[0])
-    else:
-        step = loop(_WAYS[way](module, args, kwargs, Path()), optimizers[0])
-    outputs = [step(*args, **kwargs)]
-    result = {"first": time.perf_counter() - start, **_memory()}
-    outputs.append(step(*args, **kwargs))
-    for output in outputs:
-        _check(output, loop(twin, optimizers[1])(*args, **kwargs))
-    return result | {"call": _median_time(lambda: step(*args, **kwargs), 3)}
+    output = models.training_step(_WAYS[way](module, args, kwargs, Path()), optimizer)(*args, **kwargs)
+    result = {"first": time.perf_counter() - start}
+    models.check(output, twin(*args, **kwargs))
+    return result
 
 
 def generate(model: str, way: str) -> Result:
-    """`first` is the time to the first token, and `rate` the tokens a second of a later run."""
+    """`first` is the time to the first token."""
     module: Any = models.pretrained("AutoModelForCausalLM", models.DECODERS[model])
-    prompt = models.tokens(1, 16) | {"do_sample": False, "pad_token_id": 0}
+    prompt = models.tokens(1, 16) | {"do_sample": False, "pad_token_id": 0, "max_new_tokens": 1}
     start = time.perf_counter()
     generator = module
     if way == "orchestrate":
@@ -115,16 +94,10 @@ def generate(model: str, way: str) -> Result:
         generator = orchestrator.compile(module)
     elif way == "torch.compile":
         module.forward = torch.compile(module.forward, dynamic=True)
-    generator.generate(**prompt, max_new_tokens=1)
-    result = {"first": time.perf_counter() - start, **_memory()}
-    if way == "torch.compile":  # Only its first token is compared, which spares minutes of compiling its decoder.
-        found = generator.generate(**prompt, max_new_tokens=1)
-        del module.forward
-    else:
-        prompt |= {"min_new_tokens": 48, "max_new_tokens": 48}
-        found = generator.generate(**prompt)
-        result["rate"] = 48 / _median_time(lambda: generator.generate(**prompt), 3)
-    assert found.tolist() == module.generate(**{"max_new_tokens": 1} | prompt).tolist()
+    found = generator.generate(**prompt)
+    result = {"first": time.perf_counter() - start}
+    vars(module).pop("forward", None)
+    assert found.tolist() == module.generate(**prompt).tolist()
     return result
 
 
@@ -166,7 +139,9 @@ def _precompile(module: nn.Module, args: Any, kwargs: Any, stem: Path) -> Run:
     if not code.exists():
 
         def call(module: nn.Module, *tensors: torch.Tensor) -> torch.Tensor:
-            return _first(module(*tensors[: len(args)], **kwargs | dict(zip(names, tensors[len(args) :], strict=True))))
+            return models.first(
+                module(*tensors[: len(args)], **kwargs | dict(zip(names, tensors[len(args) :], strict=True)))
+            )
 
         text, content = precompile(call, module, *args, *map(kwargs.get, names))
         code.write_text(text)
@@ -186,33 +161,19 @@ _WAYS: dict[str, Callable[[nn.Module, Any, Any, Path], Run]] = {
 }
 
 
-def _first(output: Any) -> torch.Tensor:
-    tensor: torch.Tensor = output if isinstance(output, torch.Tensor) else output[0]
-    return tensor
-
-
-def _check(found: Any, expected: Any) -> None:
-    torch.testing.assert_close(_first(found), _first(expected), atol=1e-3, rtol=1e-3)
-
-
 def _memory() -> Result:
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     return {"memory": resident / 1e6, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
 
 
-def _time(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def _median_time(call: Callable[[], Any], least: int = 10) -> float:
-    """Of at least that many calls, and a second's worth."""
+def _median_time(call: Callable[[], Any]) -> float:
+    """Of at least ten calls, and a second's worth."""
     times, end = [], time.perf_counter() + 1
-    while len(times) < least or time.perf_counter() < end:
-        times.append(_time(call))
+    while len(times) < 10 or time.perf_counter() < end:
+        times.append(timed(call))
     return statistics.median(times)
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))
+    _trials = {"fetch": models.fetch} | vars(turns) | globals()
+    print(json.dumps(_trials[sys.argv[1]](**json.loads(sys.argv[2]))))
