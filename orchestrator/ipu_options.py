@@ -65,3 +65,9 @@ def resolve(options: dict[str, Any], training: bool) -> dict[str, Any]:
         "checkpoints": options.get("train_ckpt_nodes", []) if training else [],
         "fp16": options.get("fp16_cfg"),
     }
+
+
+def makes_a_pipeline(plan: dict[str, Any]) -> bool:
+    """Whether what `resolve` gave spreads the model over two or more IPUs, and pipelines them."""
+    is_sharded = plan["calls"].get("executionStrategy") == "ShardedExecution"
+    return not is_sharded and len({edge["ipu_id"] for edge in plan["edges"]}) > 1

@@ -48,9 +48,22 @@ class Net(nn.Module):
 def net():
     return Net().eval(), (torch.ones(16, 4),), {"scale": 2}
 
+class Branches(nn.Module):
+    def forward(self, x):
+        return {"pair": (x.relu(), None), "width": 2}
+
+class Learner(Net):
+    def __init__(self):
+        super().__init__()
+        self.branches = Branches()
+
+    def forward(self, x):
+        y = self.branches(super().forward(x))["pair"][0]
+        return nn.functional.mse_loss(y, torch.ones_like(y))
+
 def learner():
-    model = Net()
-    return model, (torch.randn(16, 4),), {}, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    model = Learner()
+    return model, (torch.randn(24, 4),), {}, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
 def too_large():
     model, *rest = net()
@@ -140,7 +153,8 @@ def test_six_ranks_compile_once_and_damage_is_rebuilt(orchestrate):
     )
 
 
-def test_training_with_every_kind_of_option():
+def test_training_with_every_kind_of_option(monkeypatch):
+    monkeypatch.setenv("POPTORCH_IPU_MODEL", "1")
     options = """
         factory = "models.py:learner"
         mode = "training"
@@ -150,18 +164,18 @@ def test_training_with_every_kind_of_option():
         partialsType = "half"
         eval_cfg = { deviceIterations = 1 }
         train_split_edges = [{ layer_to_call = "first", ipu_id = 0 }, { layer_to_call = 3, ipu_id = 1, user_id = "b" }]
-        train_ckpt_nodes = ["norm"]
+        train_ckpt_nodes = ["norm", "branches"]
         fp16_cfg = { loss_scale = 256, accum_type = "half", velocity_accum_type = "float" }
         [job.options.train_cfg]
         deviceIterations = 2
         replicationFactor = 2
         executionStrategy = "SameAsIpu"
         availableMemoryProportion = [0.3, 1]
-        Training.gradientAccumulation = 2
+        Training = { gradientAccumulation = 3, setConvolutionDithering = true }
     """
     (job,), log = finish(start("compile", options))
     assert job["status"] == "compiled", job
-    assert "fails on the CPU" not in log
+    assert "fails on the CPU" not in log and "has no effect" not in log
     in_sdk(
         """
         import sys, poptorch, torch
@@ -173,8 +187,10 @@ def test_training_with_every_kind_of_option():
             "randomSeed": 42,
             "deviceIterations": 2,
             "replicationFactor": 2,
-            "gradientAccumulation": 2,
-            "setPartialsType": torch.half,
+            "useIpuModel": False,
+            "gradientAccumulation": 3,
+            "partialsTypeMatMuls": "half",
+            "convolutionOptions": {"partialsType": "half", "enableConvDithering": True},
             "enableStochasticRounding": True,
             "setAvailableMemoryProportion": {"IPU0": 0.3, "IPU1": 1.0},
             "setExecutionStrategy": poptorch.PipelinedExecution(poptorch.AutoStage.SameAsIpu),
@@ -187,7 +203,8 @@ def test_training_with_every_kind_of_option():
         assert optimizer.param_groups[0]["params"][0] is model.first.weight
         assert model.norm.num_batches_tracked == 0, "making the key changed the weights"
         model.float()(torch.ones(2, 4))
-        assert [tensor.shape for tensor in poptorch.checkpointed] == [(2, 4)]
+        assert [tensor.shape for tensor in poptorch.checkpointed] == [(2, 4), (2, 2)]
+        assert run.inputs[0][0].shape == (24, 4) and not run.inputs[0][0].any(), "the file holds the job's data"
         """,
         job["path"],
     )
@@ -214,6 +231,9 @@ def test_the_key_changes_with_whatever_changes_the_file(tmp_path):
         "built = built._replace(args=(torch.ones(8, 4),))": ["inputs"],
         "built = built._replace(optimizer=poptorch.optim.SGD(model.parameters(), 0.1))": ["optimizer"],
         "poptorch.__version__ = '3.3.0'": ["sdk"],
+        "os.environ.update(POPTORCH_LOG_LEVEL='DEBUG', POPTORCH_IPU_MODEL='1', POPLAR_SDK_ENABLED='/x')": [],
+        "os.environ['POPLAR_ENGINE_OPTIONS'] = json.dumps({'opt.useAutoloader': 'true'})": ["environment"],
+        "os.environ['POPTORCH_DEFAULT_OPTIONS'] = json.dumps({'enableStableNorm': True})": ["environment"],
     }
     folders = [tmp_path / f"case {number}" for number in range(len(cases) + 1)]
     for folder in folders:
@@ -243,6 +263,23 @@ def test_the_key_changes_with_whatever_changes_the_file(tmp_path):
     assert dict(zip(cases, differing, strict=True)) == cases
 
 
+def test_a_file_that_the_default_options_name_is_in_the_key(monkeypatch):
+    monkeypatch.setenv("POPTORCH_DEFAULT_OPTIONS", '{"loadFromFile": "options.conf"}')
+    digests = in_sdk(
+        """
+        import pathlib, sys
+        sys.path[0] = sys.argv[1]
+        import script
+        script.import_sdk()
+        for count in (2, 2, 4):
+            pathlib.Path("options.conf").write_text(f"deviceIterations({count})")
+            print(script._Hasher().digest(script._environment()))
+        """,
+        SCRIPT.parent,
+    ).split()
+    assert digests[0] == digests[1] != digests[2]
+
+
 def test_a_killed_compile_is_tried_again_and_other_options_miss(orchestrate):
     Path("hold").touch()
     process = start("compile", 'factory = "models.py:net"')
@@ -256,16 +293,23 @@ def test_a_killed_compile_is_tried_again_and_other_options_miss(orchestrate):
 
 
 def test_failures_name_their_cause_and_leave_no_entry():
-    jobs, _ = finish(
+    edges = '[{ layer_to_call = "first", ipu_id = 0 }, { layer_to_call = "last", ipu_id = 1 }]'
+    jobs, log = finish(
         start(
             "compile",
             'factory = "models.py:net"\noptions.train_split_edges = [{ layer_to_call = "frist", ipu_id = 1 }]',
             'factory = "models.py:too_large"',
+            'factory = "models.py:net"\noptions.deviceIterations = 3',
+            'factory = "models.py:net"\nmode = "training"\noptions.train_ckpt_nodes = ["norm"]',
+            f'factory = "models.py:learner"\nmode = "training"\noptions.train_split_edges = {edges}',
         )
     )
     assert jobs[0]["error"] == "train_split_edges: the model has no layer 'frist'; its layers begin first, norm, last"
     assert jobs[1]["error"].startswith("Error: out of memory on tile 0\n")
     assert "in compileAndExport" in jobs[1]["error"]
+    refusals = ["16 is no multiple of 3", "find a loss", "gradientAccumulation must be at least"]
+    assert all(refusal in job["error"].splitlines()[0] for refusal, job in zip(refusals, jobs[2:], strict=True))
+    assert log.count("train_ckpt_nodes has no effect") == 1
     assert not [*Cache().entries.glob("*")]
 
 

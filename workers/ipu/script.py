@@ -1,6 +1,6 @@
 """Compiles one job for an IPU, under the Poplar SDK's interpreter. It has Python 3.8 and torch 2.0.1, and not us.
 
-It talks to `ipu.py` in lines of JSON, over the socket that its argument names. Sent a job, it answers with a
+It talks to `tasks.py` in lines of JSON, over the socket that its argument names. Sent a job, it answers with a
 description of the model. Then sent a path, it compiles that very model to it. An answer is `{"value": ...}`,
 `{"refusal": a message}` or `{"error": a traceback}`.
 """
@@ -16,8 +16,10 @@ import inspect
 import json
 import math
 import multiprocessing
+import os
 import pickle
 import random
+import re
 import socket
 import sys
 import traceback
@@ -30,6 +32,10 @@ from typing import Any, Callable, Iterator, NamedTuple
 torch: Any
 poptorch: Any
 pytree: Any
+
+# Any variable of the SDK's may change the executable, but for those that are known to say only where and how it works.
+_SDK_VARIABLE = re.compile(r"(POPTORCH|POPLAR|POPART|POPLIBS|GCL)_")
+_HARMLESS_VARIABLE = re.compile(r"_(LOG_LEVEL|LOG_DEST|CACHE_DIR|SDK_ENABLED|ROOT|WAIT_FOR_IPU|IPU_MODEL\w*)$")
 
 
 class Refusal(Exception):
@@ -133,6 +139,7 @@ def describe(built: Built, job: dict[str, Any]) -> dict[str, Any]:
     parts.update(attributes=hasher.digest(model))
     # PopTorch reads attributes, such as `loss_scaling`, that one of torch's optimizers does not pickle.
     parts.update(optimizer=hasher.digest(optimizer and (type(optimizer), vars(optimizer))))
+    parts.update(environment=hasher.digest(_environment()))
     code, calls = _in_child(lambda: _run_forward(built, job["calls"], hasher)) or (None, None)
     return {
         "model": type(model).__name__,
@@ -140,6 +147,13 @@ def describe(built: Built, job: dict[str, Any]) -> dict[str, Any]:
         "inputs": [[name, *_layout(tensor)] for name, tensor in inputs],
         "parts": {**parts, "code": code, "calls": calls},
     }
+
+
+def _environment() -> tuple[Any, ...]:
+    """The SDK's variables, and the options that they lead to: POPTORCH_DEFAULT_OPTIONS can name a file of more."""
+    names = (name for name in os.environ if _SDK_VARIABLE.match(name) and not _HARMLESS_VARIABLE.search(name))
+    variables = sorted((name, os.environ[name]) for name in names)
+    return variables, "POPTORCH_DEFAULT_OPTIONS" in os.environ and _options({})
 
 
 def _layout(tensor: Any) -> list[Any]:
@@ -288,7 +302,11 @@ def annotate(model: Any, job: dict[str, Any]) -> None:
 class _Checkpoint:
     """A forward hook. The IPU program unpickles it without this script, so it is pickled as its source."""
 
-    _SOURCE = "lambda layer, inputs, outputs: __import__('poptorch').recomputationCheckpoint(outputs)"
+    # PopTorch takes only tensors, and a layer may return a dict, or a tuple with None in it.
+    _SOURCE = """lambda layer, inputs, outputs, torch=__import__("torch"): torch.utils._pytree.tree_map(
+        lambda value: __import__("poptorch").recomputationCheckpoint(value) if torch.is_tensor(value) else value,
+        outputs,
+    )"""
 
     def __call__(self, *arguments: Any) -> Any:
         return eval(self._SOURCE)(*arguments)
@@ -302,16 +320,31 @@ def export(built: Built, job: dict[str, Any], path: str) -> None:
         pickle.dumps(built.model)  # PopTorch would find this out only after the compile.
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise Refusal(f"PopTorch's file holds the model as a pickle, and this model has none: {error}") from None
-    options = poptorch.Options()
-    options.Distributed.disable()  # Under mpirun it would build one part of a multi-host executable.
-    options.showCompilationProgressBar(False)
-    _set(options, job["calls"])
+    options = _options(job["calls"])
     if job["training"]:
         executor = poptorch.trainingModel(built.model, options, built.optimizer)
     else:
         executor = poptorch.inferenceModel(built.model, options)
+    # The file holds the batch, and serves every job with these shapes. So it gets none of this job's data.
+    args, kwargs = pytree.tree_map(
+        lambda value: torch.zeros_like(value) if torch.is_tensor(value) else value, (built.args, built.kwargs)
+    )
     # Nothing is destroyed: that copies weights from a device, and this process is about to end.
-    executor.compileAndExport(path, *built.args, export_model=True, **built.kwargs)
+    executor.compileAndExport(path, *args, export_model=True, **kwargs)
+
+
+def _options(calls: dict[str, Any]) -> Any:
+    options = poptorch.Options()
+    options.Distributed.disable()  # Under mpirun it would build one part of a multi-host executable.
+    options.showCompilationProgressBar(False)
+    options.useIpuModel(False)  # POPTORCH_IPU_MODEL would choose the simulator, which has no offline target.
+    _set(options, calls)
+    dithering = calls.get("Training", {}).get("setConvolutionDithering")
+    if dithering is not None and "partialsType" in calls:
+        # Each of the two setters assigns this whole table, and so erases what the other put there.
+        partials = options._Popart.options["partialsTypeMatMuls"]
+        options._Popart.set("convolutionOptions", {"partialsType": partials, "enableConvDithering": dithering})
+    return options
 
 
 def _set(options: Any, calls: dict[str, Any]) -> None:

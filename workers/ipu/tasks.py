@@ -84,6 +84,12 @@ def summarise(work: Work, context: Context) -> dict[str, Any]:
 def _describe(job: Job, ask: _Ask) -> Details:
     """The entry's details. Their `parts` make its key."""
     plan = ipu_options.resolve(job.options, training=job.mode != "inference")
+    if plan["checkpoints"] and not ipu_options.makes_a_pipeline(plan):
+        logger.warning(
+            "%s: PopTorch recomputes only in a pipeline of two or more IPUs, and the options make none; "
+            "unless the model does so itself, train_ckpt_nodes has no effect",
+            job.name,
+        )
     found: dict[str, Any] = ask({"source": job.source, "function": job.function, "params": job.params, **plan})
     found["parts"]["options"] = digest(plan)
     if found["parts"]["calls"] is None:
