@@ -1,12 +1,13 @@
 """Finding and signalling the processes that a script or a test has started, by their ids."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 
-def descendants(*ancestors: int) -> list[int]:
+def descendants(*ancestors: int, generations: float = math.inf) -> list[int]:
     """The children of `ancestors`, their children and so on. Zombies are left out."""
     parents = {}
     for path in Path("/proc").glob("[0-9]*"):
@@ -16,8 +17,9 @@ def descendants(*ancestors: int) -> list[int]:
                 parents[int(path.name)] = int(parent)
     found: list[int] = []
     generation = set(ancestors)
-    while generation := {pid for pid, parent in parents.items() if parent in generation}:
+    while generations and (generation := {pid for pid, parent in parents.items() if parent in generation}):
         found += sorted(generation)
+        generations -= 1
     return found
 
 

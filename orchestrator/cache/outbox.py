@@ -16,9 +16,9 @@ from .. import settings
 from .store import POINTER_PATH, Cache, Pointer, digest, newest_first
 
 
-def add(cache: Cache, remote_name: str, pointer: Pointer) -> Path:
+def add(cache: Cache, remote_name: str, bucket: str, pointer: Pointer) -> Path:
     """Leave a note, if the cache can be written, and give its path."""
-    path = str(pointer.path.relative_to(cache.buckets))
+    path = f"{bucket}/{pointer.path.name}"
     note = cache.outbox / f"{digest(remote_name)}.{digest(path)}"
     with contextlib.suppress(OSError):
         cache.write(note, path.encode())

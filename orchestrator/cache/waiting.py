@@ -6,8 +6,8 @@ Locks only save work. So one that cannot be had, in time or at all, is a warning
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 from .. import settings
 from ..timing.log import Timer, logger
@@ -17,9 +17,9 @@ from ..timing.log import Timer, logger
 _POLL_SHARE = 0.01
 _ANNOUNCE_AFTER = 1.0
 
-before_first_wait: list[Callable[[], object]] = []
-"""Called if this process has to wait for another's compile before it has had a turn itself. Up to then it has done
-nothing that would be lost, so a worker can exit here and leave its slot to other work."""
+step_aside: Callable[[], NoReturn] | None = None
+"""A worker sets this to exit, and leave its slot to other work, where it would wait for another's compile. It is
+forgotten once the process has had a turn itself, since it may then have done work that would be lost."""
 
 
 class Needless(Exception):
@@ -45,7 +45,7 @@ class Exclusive(ABC):
     def holder(self) -> str:
         """Who holds it, or nothing if that is unknown."""
 
-    def acquire(self, before_waiting: Sequence[Callable[[], object]] = ()) -> bool:
+    def acquire(self, before_waiting: Callable[[], object] = lambda: None) -> bool:
         """Wait for the lock, up to the time-out. False means that the caller goes on without it."""
         timeout = settings.lock_timeout()
         shortest, longest = self.polls
@@ -53,8 +53,7 @@ class Exclusive(ABC):
         announced = False
         try:
             while not self.try_acquire():
-                for callback in before_waiting:
-                    callback()
+                before_waiting()
                 waited = time.monotonic() - start
                 if waited >= timeout:
                     logger.warning(
@@ -74,18 +73,28 @@ class Exclusive(ABC):
     @contextlib.contextmanager
     def held(self, timer: Timer, **details: Any) -> Iterator[None]:
         """Hold the lock, timing the wait and the hold. The log's lines fall inside the hold, so they never mix."""
+        global step_aside
+
+        def before_waiting() -> None:
+            if step_aside:
+                with timer.phase("lock_wait", lock=self.name, acquired=False, stepped_aside=True, **details):
+                    pass  # The process exits, so the phase that is open now would never be logged.
+                step_aside()
+
         with contextlib.ExitStack() as stack:
             with timer.phase("lock_wait", lock=self.name, **details) as wait:
                 try:
-                    wait["acquired"] = self.acquire(before_first_wait)
+                    wait["acquired"] = self.acquire(before_waiting)
                 except Needless:
                     wait.update(acquired=False, needless=True)
                 if wait["acquired"]:
                     stack.callback(self.release)
             if wait["acquired"]:
                 stack.enter_context(timer.phase("lock_held", lock=self.name, **details))
-            stack.callback(before_first_wait.clear)
-            yield
+            try:
+                yield
+            finally:
+                step_aside = None
 
     def _describe(self) -> str:
         kind, _, digest = self.name.rpartition("-")

@@ -31,6 +31,17 @@ class Backlog:
         index = self._untried.popleft()
         return index, self._work[index]._replace(may_step_aside=True) if is_crowded else self._work[index]
 
+    def has_untried(self) -> bool:
+        return bool(self._untried)
+
+    def place_in_line(self) -> tuple[bool, int]:
+        """Of several backlogs that share slots, the one for which this is least goes next."""
+        return not self._untried, self._work[self._untried[0]].rank if self._untried else 0
+
+    def put_back(self, index: int) -> None:
+        """Start this work again before any other, since others may be waiting for its compile."""
+        self._untried.appendleft(index)
+
     def postpone(self, index: int) -> None:
         """Start this work again, after all that is waiting now."""
         self._postponed.append(index)

@@ -33,7 +33,7 @@ def _chart(events: list[Event]) -> dict[str, Any]:
         bars: list[int] = []
         results = set()
         for event in lane:
-            if event.phase == "outcome":
+            if event.phase == "outcome" or event.details.get("stepped_aside"):
                 results.add(result(event))
                 continue
             note = event.job, event.key and event.key[:6], "on the remote" if event.details.get("remote") else None

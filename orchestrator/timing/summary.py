@@ -98,6 +98,8 @@ def microseconds(event: Event, origin: float) -> tuple[int, int]:
 
 def result(event: Event) -> str:
     """How an outcome or a wait ended, in a word or two."""
+    if event.details.get("stepped_aside"):
+        return "stepped aside"
     if event.details.get("needless"):
         return "built elsewhere"
     if event.phase == "lock_wait":

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,9 @@ from support.models import check, checked, mlp, statuses
 from support.processes import finish, run, start, wait_until
 
 import orchestrator
-from orchestrator.cache.store import Cache
+from orchestrator.cache import once
+from orchestrator.cache.store import Cache, digest
+from orchestrator.timing.log import Timer
 
 ASK = """
     import sys, torch, orchestrator
@@ -95,6 +98,41 @@ def test_a_waiter_takes_over_from_a_killed_holder_and_no_compiler_survives(orche
     holder.communicate()
     assert finish(waiter) == "compiled"
     assert processes_naming(orchestrate.cache_dir) == []
+
+
+def test_removing_the_cache_during_a_build_costs_only_time(orchestrate):
+    cache, builder = Cache(), start(ASK)
+    headers = cache.toolchains.readlink()
+    release(builder)
+    wait_until(lambda: [line for line in processes_naming(cache.scratches) if b"cc1plus" in line and b".cpp" in line])
+    builder.send_signal(signal.SIGSTOP)
+    while cache.root.exists():  # The compiler may be writing there.
+        shutil.rmtree(cache.root, ignore_errors=True)
+    cache.make_folder(cache.home)
+    cache.toolchains.symlink_to(headers)  # Only to spare this test the time of building them again.
+    builder.send_signal(signal.SIGCONT)
+    assert finish(builder) == "compiled"
+    with torch.no_grad():
+        assert statuses(checked(mlp(), torch.randn(2, 4))) == ["loaded"]
+
+
+@pytest.mark.parametrize("ending", ["fails", "goes on"])
+def test_a_build_that_lost_its_folder_is_never_published(orchestrate, ending):
+    cache, tries = Cache(), []
+
+    def build(folder):
+        (folder / "forward.so").touch()
+        tries.append(folder)
+        if len(tries) == 1:
+            shutil.rmtree(cache.root)
+            folder.mkdir(parents=True)
+            if ending == "fails":
+                raise orchestrator.CompileError("g++: no such file")
+        (folder / "backward.so").touch()
+        return {}
+
+    entry = once.publish(cache, digest("a"), "x86-64", Timer(cache), build)
+    assert (len(tries), sorted(cache.entry(entry.key).files)) == (2, ["backward.so", "forward.so"])
 
 
 def test_a_stopped_holder_is_named_and_passed_and_harms_nothing_when_resumed(orchestrate):

@@ -20,16 +20,18 @@ from collections import Counter
 from email.utils import formatdate
 
 import pytest
+import torch
+from support import models
 from support.caching import acquire, files, run
-from support.gateway import SLOW_DOWN, Answer, gateway
+from support.gateway import SLOW_DOWN, Answer, Request, gateway
 from support.processes import wait_until
-from support.s3 import ACCESS_KEY, BUCKET, READER_KEY, SECRET_KEY, free_ports
 
 import orchestrator
 from orchestrator.cache import outbox, remote, upkeep
 from orchestrator.cache.remote import link
 from orchestrator.cache.store import Cache
 from orchestrator.timing.read import read_events
+from scripts.seaweed import ACCESS_KEY, BUCKET, READER_KEY, SECRET_KEY, free_ports
 
 
 @pytest.fixture
@@ -92,6 +94,30 @@ def test_32_machines_compile_once_although_a_fifth_of_the_replies_are_503(throug
     assert len(throttled) > 30
 
 
+def test_waiters_whose_entry_has_come_do_not_take_the_lease(through):
+    through(Request.forward)
+    run("""
+        from orchestrator.cache import remote
+        from orchestrator.cache.remote import lease
+        waiting, real = multiprocessing.Semaphore(0), lease.Lease._has_expired
+        def wait_for_the_rest():
+            for _ in range(3):
+                waiting.acquire()
+        def on_machine(n):
+            def has_expired(*arguments):
+                lease.Lease._has_expired = real
+                waiting.release()
+                return real(*arguments)
+            lease.Lease._has_expired = has_expired
+            cache = Cache(Cache().root / str(n))
+            acquire(cache, "a", wait_for_the_rest, remote.connect(cache))
+        crowd(4, on_machine)
+    """)
+    events = [event for n in range(4) for event in read_events(Cache(Cache().root / str(n)).logs)]
+    waits = [e.details for e in events if e.phase == "lock_wait" and e.details.get("remote")]
+    assert sorted(wait.get("needless", False) for wait in waits) == [False, True, True, True]
+
+
 @pytest.mark.parametrize("fault", [SLOW_DOWN, Answer(429), Answer(500), None], ids=["503", "429", "500", "dropped"])
 def test_passing_faults_cost_no_warning_and_no_wait_for_ones_own_lease(through, caplog, fault):
     turns = itertools.count()
@@ -132,6 +158,16 @@ def test_a_live_process_uploads_when_the_remote_is_back(outage, caplog, monkeypa
     assert [ask("second", model) for model in "ab"] == ["loaded"] * 2
     [warning] = warnings(caplog)
     assert "HTTP 503 SlowDown" in warning
+
+
+def test_a_later_process_uploads_even_if_it_only_hits(outage, inference, tmp_path):
+    model, x = models.mlp(), torch.randn(2, 4)
+    assert models.statuses(models.checked(model, x)) == ["compiled"]
+    outage.clear()
+    as_a_new_process()
+    assert models.statuses(models.checked(model, x)) == ["loaded"]
+    wait_until(lambda: not files(Cache().outbox))
+    assert orchestrator.compile(model, cache_dir=tmp_path, on_miss="error").prepare(x).status == "loaded"
 
 
 def test_the_command_sends_the_outbox_before_it_ends(outage):

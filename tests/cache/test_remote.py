@@ -9,13 +9,13 @@ import time
 
 import pytest
 from support.caching import acquire, add, bucket_of, files, find, key_of, library_of, paused, resume, run, running
-from support.s3 import ACCESS_KEY, READER_KEY, SECRET_KEY, free_ports
 
 from orchestrator import UsageError
 from orchestrator.cache import bundle, remote
 from orchestrator.cache.store import Cache, digest
 from orchestrator.timing.log import Timer
 from orchestrator.timing.read import read_events
+from scripts.seaweed import ACCESS_KEY, READER_KEY, SECRET_KEY, free_ports
 
 ENTRY = f"v1/entries/{key_of('a')}.zip"
 # Starts a process on a machine of its own, with leases that expire after a second.

@@ -18,6 +18,7 @@ from orchestrator import Job, UsageError
 from orchestrator.coordinator import capacity, pool
 from orchestrator.coordinator.backlog import Backlog
 from orchestrator.coordinator.jobs import expand, given
+from orchestrator.timing.summary import result
 
 pytestmark = pytest.mark.usefixtures("orchestrate")
 
@@ -196,6 +197,8 @@ def test_equal_jobs_leave_their_slots_to_distinct_ones(orchestrate):
     assert statuses == {("a", "loaded"): 3, ("b", "loaded"): 2} | {(model, "compiled"): 1 for model in "abc"}
     assert max(Counter(Path("starts").read_text().split()).values()) == 2
     assert len(orchestrate.events("outcome")) == len(models)
+    asides = [event for event in orchestrate.events("lock_wait") if result(event) == "stepped aside"]
+    assert len(asides) == len(Path("starts").read_text().split()) - len(models)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)

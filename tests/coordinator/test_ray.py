@@ -1,11 +1,15 @@
 """Compiling on a Ray cluster of three nodes, each with a cache folder of its own."""
 
 import contextlib
+import itertools
 import json
+import os
 import re
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import sysconfig
 import time
 from pathlib import Path
@@ -18,6 +22,7 @@ from support.processes import finish, run, start
 from support.s3 import s3, server  # noqa: F401
 
 import orchestrator
+from orchestrator.cache import targets
 from orchestrator.cache.remote import Link, Remote
 from orchestrator.cache.remote.served import Served
 from orchestrator.cache.store import Cache
@@ -25,9 +30,10 @@ from orchestrator.coordinator.cluster import fitness, shipping
 from orchestrator.timing.timeline import Timeline
 from scripts import loopback
 from scripts.processes import send
+from scripts.seaweed import free_ports
 
 COMMAND = "from orchestrator.cli import main; main()"
-EXAMPLE = Path(__file__).parents[2] / "docs/examples/ray"
+EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
 
 class Fleet:
@@ -54,10 +60,11 @@ class Fleet:
         finally:
             self.cluster.kill(node)
 
-    def compile(self, *jobs, prelude=""):
+    def compile(self, *jobs, prelude="", address=None, **variables):
         """Start the command on a manifest of `jobs`."""
         Path("orchestrate.toml").write_text("".join(f"[[job]]\n{job}\n" for job in jobs))
-        return start(f"{prelude}\n{COMMAND}", "compile", "--json", "--ray", self.cluster.address, **self.environment)
+        arguments = "compile", "--json", "--ray", address or self.cluster.address
+        return start(f"{prelude}\n{COMMAND}", *arguments, **self.environment, **variables)
 
     def trapped(self, process):
         """The node on which a worker has walked into the trap, and the worker's id."""
@@ -142,18 +149,20 @@ def test_equal_jobs_compile_once_and_cached_ones_not_at_all(fleet, orchestrate):
             'factory = "models:with_neighbours"',
             'factory = "models.py:net"\nparams = { width = 2 }',
             'factory = "models.py:raises"',
+            'factory = "models.py:split"',
         ),
         status=1,
     )
-    *equal, cached, failed = jobs
+    *equal, cached, failed, split = jobs
     assert sorted(job["status"] for job in equal) == ["compiled"] + 4 * ["loaded"]
     assert (cached["status"], cached["key"], cached["path"]) == ("loaded", here.key, here.path)
     assert all(Path(job["path"]).is_relative_to(orchestrate.cache_dir) for job in equal)
     assert failed["error"].startswith("ValueError: no such model\n")
     assert f'File "{Path.cwd()}/models.py"' in failed["error"]
 
+    assert split["status"] == "loaded" and Path(split["path"]).is_relative_to(orchestrate.cache_dir)
     orchestrate.assert_compiled(2)
-    orchestrate.assert_loaded(5)
+    orchestrate.assert_loaded(6)
     assert len({event.run for event in orchestrate.events()} - {None}) == 1
     assert not [path for node in fleet.cluster.nodes for path in Cache(node.cache_dir).scratches.glob("*")]
     assert_loads_here(3)
@@ -171,6 +180,7 @@ def test_a_job_is_built_for_the_callers_machine_or_refused(fleet, orchestrate, t
                 *(f'factory = "models.py:net"\ntarget = "{target}"' for target in ("sm_90", "aarch64", "native")),
                 'factory = "models.py:net"\nbackend = "poptorch"\npython = "python3"',
                 prelude=older_cpu,
+                ORCHESTRATE_NODE_TIMEOUT="1",
             ),
             status=1,
         )
@@ -178,9 +188,53 @@ def test_a_job_is_built_for_the_callers_machine_or_refused(fleet, orchestrate, t
     assert "has no GPU, like 2 more" in gpu["error"]
     assert f"has torch 2.0.1 abc, and this machine has {torch.__version__}" in gpu["error"]
     assert "is an x86_64 machine" in arm["error"]
+    assert arm["error"].endswith("no other joined in 1 s (see ORCHESTRATE_NODE_TIMEOUT)")
     assert ipu["error"].endswith("compile this job without --ray")
     assert Cache().entry(native["key"]).target == "x86-64"
     assert_loads_here(1)
+
+
+DEMAND = """
+    import os, sys, time, ray
+    from ray.autoscaler.v2.sdk import get_cluster_status
+    ray.init(log_to_driver=False)
+    def wanted():
+        demands = get_cluster_status(os.environ["RAY_ADDRESS"]).resource_demands.ray_task_actor_demand
+        bundles = (each for demand in demands for each in demand.bundles_by_count)
+        return {"+".join(sorted(each.bundle)): each.count for each in bundles}
+    deadline = time.monotonic() + 280
+    for expected in eval(sys.argv[1]):
+        while wanted() != expected:
+            assert time.monotonic() < deadline, wanted()
+            time.sleep(0.2)
+        print("seen", flush=True)
+"""
+
+
+def test_jobs_that_no_node_fits_are_demand_until_one_joins(fleet, tmp_path_factory):
+    # Only the caller and the node that joins have this torch, which is the real one under another number.
+    version = tmp_path_factory.mktemp("other") / "version.py"
+    version.write_text("__version__, git_version = '9.9', 'abc'")
+    (version.parent / "sitecustomize.py").write_text(
+        f"import runpy; real = runpy.run_path; runpy.run_path = lambda path: real({str(version)!r})"
+    )
+    watcher = start(DEMAND, [{"CPU": 2, "CPU+GPU": 1}, {"CPU+GPU": 1}, {}], **fleet.environment)
+    jobs = 'factory = "models.py:raises"\nranks = 2', 'factory = "models.py:raises"\ntarget = "sm_90"'
+    hears_ctrl_c = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # Even after a shell's &.
+    process = fleet.compile(*jobs, prelude=hears_ctrl_c, PYTHONPATH=str(version.parent), ORCHESTRATE_NODE_TIMEOUT="900")
+    try:
+        assert "seen\n" in iter(watcher.stdout.readline, ""), watcher.stderr.read()
+        with fleet.extra_node(PYTHONPATH=str(version.parent)):
+            assert "seen\n" in iter(watcher.stdout.readline, "")
+            told = "".join(itertools.takewhile(lambda line: not line.startswith("[2/3]"), process.stderr))
+        assert told.count("waiting up to 900 s for another to join") == 2
+        assert re.search(r"\[1/3] raises rank \d: failed", told), "its factory has run on the new node"
+        process.send_signal(signal.SIGINT)
+        assert "seen" in finish(watcher)
+    finally:
+        for each in (watcher, process):
+            each.kill()
+            each.wait()
 
 
 def test_an_interrupted_caller_that_stays_connected_leaves_no_worker(fleet):
@@ -207,7 +261,8 @@ def test_an_interrupted_caller_that_stays_connected_leaves_no_worker(fleet):
 
 def test_the_example_runs_as_a_ray_job(fleet):
     command = [Path(sysconfig.get_path("scripts"), "orchestrate"), "compile", "--ray", "auto"]
-    arguments = ["job", "submit", "--address", fleet.cluster.dashboard, "--working-dir", EXAMPLE, "--", *command]
+    arguments = ["job", "submit", "--address", fleet.cluster.dashboard, "--working-dir", EXAMPLES / "ray"]
+    arguments += ["--", *command]
     output = run("from ray.scripts.scripts import main; main()", *arguments, **fleet.cluster.environment)
     assert "2 compiled, 2 loaded in" in output
     head = Cache(fleet.cluster.nodes[0].cache_dir)
@@ -251,6 +306,58 @@ def test_tasks_and_actors_share_one_compile_through_s3(fleet, tmp_path):
     assert (status, compiler) == ("loaded", None) and Path(path).is_relative_to(new.cache_dir)
 
 
+SERVE = """
+    import http.client, json, os, sys, time
+    import ray, torch
+    from ray import serve
+    sys.path.insert(0, folder := sys.argv[1])
+    import scorer
+
+    remote = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "ORCHESTRATE_REMOTE"))}
+    ray.init(runtime_env={"env_vars": remote | {"PYTHONPATH": folder}}, log_to_driver=False)
+    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": (port := int(sys.argv[2]))})
+    rows, answers = torch.randn(3, 16), []
+    body = json.dumps(rows.tolist()).encode()
+
+    def begin():
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        connection.request("POST", "/", headers={"Content-Length": len(body)})
+        return connection
+
+    def complete(connection):
+        connection.send(body)
+        answers.append(json.load(connection.getresponse()))
+        torch.testing.assert_close(torch.tensor(answers[-1]["scores"]), scorer.load_model()(rows).detach())
+
+    def replicas():
+        return serve.status().applications["default"].deployments["Scorer"].replica_states.get("RUNNING")
+
+    try:
+        serve.run(scorer.app)
+        assert replicas() == 1
+        load = [begin() for _ in range(8)]  # Requests that are slow to arrive are load that needs no CPU.
+        while replicas() != 3:
+            time.sleep(0.2)
+        while len({answer["replica"] for answer in answers}) < 3:
+            complete(load.pop(0))
+            load.append(begin())
+        print(json.dumps(sorted({answer["replica"]: answer["executable"] for answer in answers}.values())))
+        for connection in load:
+            complete(connection)
+    finally:
+        serve.shutdown()
+"""
+
+
+@pytest.mark.usefixtures("s3")
+def test_serve_replicas_that_scale_from_one_to_three_share_one_compile(fleet):
+    pytest.importorskip("ray.serve")
+    output = run(SERVE, EXAMPLES / "serve", *free_ports(1), **fleet.environment)
+    assert '["compiled", "loaded", "loaded"]' in output
+    caches = [Cache(node.cache_dir) for node in fleet.cluster.nodes]
+    assert [len(Timeline(cache.root, cache.logs).events("outcome", job="Ranker")) for cache in caches] == [1, 1, 1]
+
+
 @pytest.mark.usefixtures("s3")
 def test_a_served_cache_reads_and_writes_its_own_remote(tmp_path):
     def on_a_node(name):
@@ -269,6 +376,34 @@ def test_an_address_where_nothing_listens_fails_at_once(fleet):
         _, errors = process.communicate(timeout=60)
     assert process.returncode == 1
     assert errors.startswith(f"orchestrate: cannot join the Ray cluster at '{address}': ")
+
+
+def test_a_caller_that_is_no_node_is_told_what_to_do(fleet):
+    """In a process namespace of its own it sees no raylet, as on another machine."""
+    alone = ["unshare", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*alone, "true"]).returncode:
+        pytest.skip("needs the right to make namespaces")
+    command = [*alone, sys.executable, "-c", COMMAND, "compile", "models.py:net", "--ray", fleet.cluster.address]
+    done = subprocess.run(command, env=os.environ | fleet.environment, capture_output=True, text=True, timeout=50)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert f"ray://127.0.0.1:10001, or first run `ray start --address={fleet.cluster.address} " in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("nvidia_smi", "toolkit", "objection"),
+    [
+        ("exit 9", ".", "cannot list its GPUs, since nvidia-smi fails (CalledProcessError)"),
+        ("echo 9.0", "missing", "has no CUDA toolkit; see CUDA_HOME"),
+        ("echo 9.0", ".", None),
+    ],
+)
+def test_trouble_with_gpus_bars_a_node_from_gpu_jobs_only(tmp_path, monkeypatch, nvidia_smi, toolkit, objection):
+    Path("nvidia-smi").write_text(f"#!/bin/sh\n{nvidia_smi}")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_HOME", toolkit)
+    node, cpu = fitness.facts(has_gpus=True), targets.this_host().levels[0]
+    assert [fitness.objection(node, node, target) for target in (cpu, f"{cpu}+sm_90")] == [None, objection]
 
 
 def test_without_ray_the_error_names_the_extra():

@@ -1,6 +1,7 @@
 """Factories for the Ray tests. They run from a copy in each test's own folder."""
 
 import contextlib
+import logging
 import os
 import time
 from pathlib import Path
@@ -28,6 +29,34 @@ class Net(nn.Module):
 def net(width=1, unused=None, trap=None, spare="nothing"):
     print(f"built in {Path(os.environ['ORCHESTRATE_CACHE_DIR']).parents[3].name}")
     return Net(width, trap, spare).eval(), (torch.randn(2, 4),)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Net(2, None, "nothing")
+
+    def forward(self, x):
+        return self.inner(x if x.sum() > 0 else -x)
+
+
+def split():
+    return Branching().eval(), (torch.randn(2, 4),)
+
+
+def meeting(place, width, unused=None):
+    """Its compile, which holds the lock, does not end until one of another width has begun."""
+
+    def meet(record):
+        event = getattr(record, "event", None)
+        if event and event.phase == "trace":
+            Path(place, f"tracing-{width}").touch()
+            while len([*Path(place).glob("tracing-*")]) < 2:
+                time.sleep(0.05)
+        return True
+
+    logging.getLogger("orchestrator").addFilter(meet)
+    return net(width)
 
 
 def with_neighbours():

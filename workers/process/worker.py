@@ -73,7 +73,7 @@ def work_on(work: Work, context: Context, dump: int) -> NoReturn:
         Path("/proc/self/oom_score_adj").write_text("1000")
     sys.meta_path[:0] = [_Tripwire(context), libraries.Announcer(context.tell, work.job.source.partition(".")[0])]
     if work.may_step_aside:
-        waiting.before_first_wait.append(lambda: context.end(STEPPED_ASIDE))
+        waiting.step_aside = lambda: context.end(STEPPED_ASIDE)
     try:
         os.environ.update(RANK=str(work.rank), WORLD_SIZE=str(work.job.ranks))
         settings.set_job_name(work.label)

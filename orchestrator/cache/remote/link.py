@@ -59,6 +59,9 @@ class Link:
     def list(self, folder: str) -> list[str]:
         return self._ask(lambda: self._blobs.list(folder), write=False)
 
+    def is_paused(self) -> bool:
+        return time.monotonic() < self._paused_until
+
     def is_read_only(self) -> bool:
         """Whether the remote has lately refused a write."""
         return time.monotonic() < self._read_only_until
@@ -69,11 +72,8 @@ class Link:
         if self._watcher and self._watcher.is_alive():
             self._watcher.join()
 
-    def _is_paused(self) -> bool:
-        return time.monotonic() < self._paused_until
-
     def _ask(self, call: Callable[[], _T], write: bool) -> _T:
-        if self._is_paused() or (write and self.is_read_only()):
+        if self.is_paused() or (write and self.is_read_only()):
             raise Paused
         try:
             return _backing_off(call)
@@ -115,7 +115,7 @@ class Link:
             logger.info("the remote %s is back", self.name)
             for callback in [*self.on_return.values()]:
                 callback()
-            if not self._is_paused():
+            if not self.is_paused():
                 return
 
 

@@ -61,13 +61,15 @@ class Remote:
 
     def push(self, bucket: str, pointer: Pointer) -> None:
         """Upload the pointer in `bucket` and its entry: now, or else when the remote is back."""
-        note = outbox.add(self._cache, self._link.name, pointer)
+        note = outbox.add(self._cache, self._link.name, bucket, pointer)
         with outbox.claimed(self._cache, note):  # Even without the claim, since the waiters need it before we let go.
             self._upload(pointer, note)
 
     def send_outbox(self) -> None:
         """Upload what this process or an earlier one could not."""
         for note in outbox.notes(self._cache, self._link.name):
+            if self._link.is_paused():
+                return
             with outbox.claimed(self._cache, note) as pointer:
                 if pointer:
                     self._upload(pointer, note)

@@ -2,12 +2,10 @@
 
 import contextlib
 import itertools
-import logging
-import re
-import socket
+import sys
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +19,14 @@ from ... import settings
 from ...cache import targets
 from ...cache.remote.served import Served
 from ...cache.store import Cache, describe_entry
-from ...errors import Damaged, Error, UsageError
-from ...job import Reply, Work
+from ...errors import Damaged, Error
+from ...job import STEPPED_ASIDE, Reply, Work
+from ...timing.log import logger
 from .. import pool
+from ..backlog import Backlog
 from . import shipping, slot
+from .demand import Demand
+from .joining import joined
 from .mailbox import Letter, Mailbox, Question, Stage
 from .nodes import Nodes, among
 
@@ -33,8 +35,8 @@ _WATCH = 0.5
 """Seconds between looks at the list of nodes."""
 _FAREWELL = 3.0
 """Seconds that the slots get to clean up. One on a dead node never does."""
-_KNOCK = 10.0
-"""Seconds for the cluster's address to accept a connection."""
+_MOST_WANTED = 16
+"""CPUs or GPUs that the autoscaler is asked for, for each target, unless `procs` says otherwise."""
 _ANSWERERS = 8
 _FORWARDED = ("ORCHESTRATE_RUN", "ORCHESTRATE_LOG", "ORCHESTRATE_LOCK_TIMEOUT")
 _PRIVATE = "a PopTorch executable holds weights, so it is not sent between machines; compile this job without --ray"
@@ -55,14 +57,16 @@ def run(
 ) -> list[Reply]:
     """As `pool.run`, on the cluster at `address`. By default as many jobs run at a time as it has CPUs."""
     procs = None if procs is None else pool.checked_procs(procs)
+    settings.node_timeout()  # A wrong setting is refused before anything starts.
     environment = {name: value for name, value in pool.environment(cache_dir).items() if name in _FORWARDED}
     cache = Cache(cache_dir)
     served = Served(cache)
     shipment = shipping.pack((piece.job for piece in work), cache.root)
-    with _connected(address), ThreadPoolExecutor(_ANSWERERS) as answerers:
+    with joined(address), ThreadPoolExecutor(_ANSWERERS) as answerers:
         mailbox = _mailbox.options(
             num_cpus=0,
-            label_selector=among(ray.get_runtime_context().get_node_id()),  # This node cannot die without the caller.
+            # The caller's own node, or under `ray://` the head. Neither can die without ending the run anyway.
+            label_selector=among(ray.get_runtime_context().get_node_id()),
             max_concurrency=1_000_000,  # Each slot keeps a call of `stay` open, and the default is 1,000.
         ).remote()
         shared = slot.Run(mailbox, ray.put(shipment), environment, preload)
@@ -71,30 +75,11 @@ def run(
             return driver.drive(procs)
 
 
-@contextlib.contextmanager
-def _connected(address: str) -> Iterator[None]:
-    if not isinstance(address, str) or not address:
-        raise UsageError(f"ray is {address!r}; expected a cluster's address, such as 'auto' or 'host:6379'")
-    with contextlib.ExitStack() as stack:
-        if not ray.is_initialized():
-            stack.callback(ray.shutdown)
-            try:
-                # Where nothing listens, Ray itself goes on trying for minutes.
-                if place := re.fullmatch(r"\[?([^/]+?)]?:(\d{1,5})", address):
-                    socket.create_connection((place[1], int(place[2])), _KNOCK).close()
-                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-            except (OSError, RayError, RuntimeError, ValueError) as error:
-                raise Error(f"cannot join the Ray cluster at {address!r}: {error}") from error
-        try:
-            yield
-        except RayError as error:
-            raise Error(f"the Ray cluster at {address!r} failed: {error}") from error
-
-
 @dataclass
 class _Attempt:
     index: int
     task: Any
+    is_first_try: bool
     node: str | None = None
     """Known once it has started."""
 
@@ -113,8 +98,9 @@ class _Driver:
         self._shared, self._cache, self._served = shared, cache, served
         self._answerers, self._observer = answerers, observer
         self._nodes = Nodes()
-        self._waiting: dict[str, deque[int]] = defaultdict(deque)
-        """By target."""
+        self._backlogs: dict[str, Backlog] = {}
+        """By target, as are the demands."""
+        self._demands: dict[str, Demand] = {}
         self._attempts: dict[int, _Attempt] = {}
         self._numbers = itertools.count()
         self._losses = Counter[int]()
@@ -122,26 +108,29 @@ class _Driver:
         self._mail = shared.mailbox.collect.remote()
 
     def drive(self, procs: int | None) -> list[Reply]:
+        by_target: dict[str, dict[int, Work]] = {}
         for index, piece in enumerate(self._work):
             if piece.job.backend == "poptorch":
                 self._finish(index, Reply(error=_PRIVATE))
             else:
-                self._waiting[piece.job.target].append(index)
+                by_target.setdefault(piece.job.target, {})[index] = piece
+        self._backlogs = {target: Backlog(work) for target, work in by_target.items()}
         watched = -_WATCH
         while len(self._replies) < len(self._work):
             if time.monotonic() - watched >= _WATCH:
                 watched = time.monotonic()
                 self._watch()
             if not self._nodes.is_settling():
-                # Twice the CPUs keeps each busy. The rest wait here, so that they can use nodes that join later.
-                self._submit(procs or 2 * self._nodes.cpus() or 1)
+                self._submit(procs)
             self._listen()
         return [self._replies[index] for index in range(len(self._work))]
 
     def close(self) -> None:
         """End the tasks and the slots, which would otherwise last as long as a caller that stays connected."""
         mailbox = self._shared.mailbox
-        with contextlib.suppress(RayError):
+        with contextlib.suppress(RayError, ConnectionError):
+            for demand in self._demands.values():
+                demand.withdraw()
             for attempt in self._attempts.values():
                 ray.cancel(attempt.task)
             ending = mailbox.end.remote()
@@ -158,15 +147,48 @@ class _Driver:
                     ray.cancel(attempt.task)
                     self._try_again(number, attempt.node and "its node died or froze")
 
-    def _submit(self, most: int) -> None:
-        for target, waiting in self._waiting.items():
-            fit = self._nodes.fit_for(target) if waiting else []
-            while waiting and not fit and not self._nodes.probes():
-                self._finish(waiting.popleft(), Reply(error=self._nodes.refusal(target)))
-            while waiting and fit and len(self._attempts) < most:
-                index, number = waiting.popleft(), next(self._numbers)
-                options = _attempt.options(label_selector=among(*fit), num_gpus=int("+" in target))
-                self._attempts[number] = _Attempt(index, options.remote(number, self._work[index], self._shared))
+    def _submit(self, procs: int | None) -> None:
+        ready: dict[str, list[str]] = {}
+        for target, backlog in self._backlogs.items():
+            if backlog and (fit := self._nodes.fit_for(target)):
+                ready[target] = fit
+                if demand := self._demands.pop(target, None):
+                    demand.withdraw()
+            elif backlog:
+                self._wait_for_a_node(target, backlog, procs or _MOST_WANTED)
+        # Twice the CPUs keeps each busy. The rest wait here, so that they can use nodes that join later.
+        while ready and len(self._attempts) < (procs or 2 * self._nodes.cpus()):
+            target = min(ready, key=lambda target: self._backlogs[target].place_in_line())
+            has_queue = any(each.is_first_try and each.node is None for each in self._attempts.values())
+            if has_queue and not self._backlogs[target].has_untried():
+                return  # Ray promises no order in its queue, so this work could take back the slot that it gave up.
+            is_first_try = self._backlogs[target].has_untried()
+            slots = min(procs or sys.maxsize, self._nodes.cpus(ready[target]))
+            elsewhere = sum(len(other) for name, other in self._backlogs.items() if name != target and name in ready)
+            index, piece = self._backlogs[target].take(slots - len(self._attempts) - elsewhere)
+            number = next(self._numbers)
+            options = _attempt.options(label_selector=among(*ready[target]), num_gpus=_gpus_for(target))
+            self._attempts[number] = _Attempt(index, options.remote(number, piece, self._shared), is_first_try)
+            if not self._backlogs[target]:
+                del ready[target]
+
+    def _wait_for_a_node(self, target: str, backlog: Backlog, most: int) -> None:
+        """Ask the autoscaler for a node that fits `target`, and fail its jobs once they have waited long enough."""
+        if self._nodes.is_answer_due():
+            return
+        timeout = settings.node_timeout()
+        if target not in self._demands:
+            self._demands[target] = Demand(_gpus_for(target))
+            if timeout:
+                logger.warning("%s; waiting up to %g s for another to join", self._nodes.refusal(target), timeout)
+        demand = self._demands[target]
+        if demand.waited() < timeout:
+            demand.ask(min(len(backlog), most), self._nodes.unfit_for(target))
+            return
+        self._demands.pop(target).withdraw()
+        problem = f"{self._nodes.refusal(target)}; no other joined in {timeout:g} s (see ORCHESTRATE_NODE_TIMEOUT)"
+        while backlog:
+            self._finish(backlog.take(0)[0], Reply(error=problem))
 
     def _listen(self) -> None:
         """Wait for one thing to happen, and deal with it."""
@@ -183,7 +205,15 @@ class _Driver:
                 except RayError as error:
                     self._try_again(numbers[ready], f"{type(error).__name__}\n{error}")
                 else:
-                    self._finish(self._attempts.pop(numbers[ready]).index, _brought_home(report, self._cache))
+                    self._take_report(self._attempts.pop(numbers[ready]).index, report)
+
+    def _take_report(self, index: int, report: slot.Report) -> None:
+        reply = _brought_home(report, self._cache)
+        if reply == STEPPED_ASIDE:
+            self._backlogs[self._work[index].job.target].postpone(index)
+            self._observer.postponed(index)
+        else:
+            self._finish(index, reply)
 
     def _read(self, letters: list[Letter]) -> None:
         for letter in letters:
@@ -212,13 +242,17 @@ class _Driver:
                 index, Reply(error=f"Ray lost the job {_TRIES} times, the last time thus: {loss}", killed=True)
             )
             return
-        self._waiting[self._work[index].job.target].appendleft(index)
+        self._backlogs[self._work[index].job.target].put_back(index)
         if loss:
             self._observer.stage(index, "lost; will try again")
 
     def _finish(self, index: int, reply: Reply) -> None:
         self._replies[index] = reply
         self._observer.finished(index, reply)
+
+
+def _gpus_for(target: str) -> int:
+    return int(targets.split(target)[1] is not None)
 
 
 def _for_this_machine(work: Work) -> Work:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ...cache.store import checksum, digest
 
 _PACKAGE = Path(__file__).parents[2]
+_NVIDIA_SMI_TIME = 20
 
 
 class Facts(NamedTuple):
@@ -21,17 +22,23 @@ class Facts(NamedTuple):
     has_compiler: bool
     gpus: frozenset[str]
     """Compute capabilities, as `sm_90`."""
+    gpu_problem: str = ""
+    """What keeps the machine from building for its GPUs. It can still build for a CPU."""
 
 
 def facts(has_gpus: bool = False) -> Facts:
     """This machine's. It imports no torch, which would take seconds."""
-    sources = (path for path in _PACKAGE.rglob("*.py") if not path.is_relative_to(_PACKAGE / "workers"))
+    files = [*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.h")]
+    # A checkout keeps the workers beside the package and a wheel inside it, so they are left out.
+    sources = (path for path in files if not path.is_relative_to(_PACKAGE / "workers"))
+    gpus, gpu_problem = _gpus() if has_gpus else (frozenset(), "")
     return Facts(
         torch=_torch_build(),
         orchestrate=digest([checksum(path) for path in sorted(sources)])[:6],
         machine=os.uname().machine,
         has_compiler=bool(shutil.which(os.environ.get("CXX") or "g++")),
-        gpus=_gpus() if has_gpus else frozenset(),
+        gpus=gpus,
+        gpu_problem=gpu_problem,
     )
 
 
@@ -46,6 +53,8 @@ def objection(node: Facts, caller: Facts, target: str) -> str | None:
         return f"is an {node.machine} machine"
     if not node.has_compiler:
         return "has no C++ compiler"
+    if gpu and node.gpu_problem:
+        return node.gpu_problem
     if gpu and node.gpus != {gpu}:  # Ray may give a task any of the node's GPUs.
         return f"has GPUs of kind {', '.join(sorted(node.gpus))}" if node.gpus else "has no GPU"
     return None
@@ -59,7 +68,18 @@ def _torch_build() -> str:
     return f"{version['__version__']} {version['git_version'][:10]}"
 
 
-def _gpus() -> frozenset[str]:
+def _gpus() -> tuple[frozenset[str], str]:
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    listed = subprocess.check_output(query, text=True, timeout=60)
-    return frozenset(f"sm_{capability.replace('.', '')}" for capability in listed.split())
+    try:
+        listed = subprocess.check_output(query, text=True, errors="replace", timeout=_NVIDIA_SMI_TIME)
+    except (OSError, subprocess.SubprocessError) as error:
+        return frozenset(), f"cannot list its GPUs, since nvidia-smi fails ({type(error).__name__})"
+    gpus = frozenset(f"sm_{capability.replace('.', '')}" for capability in listed.split())
+    return gpus, "" if _has_cuda_toolkit() else "has no CUDA toolkit; see CUDA_HOME"
+
+
+def _has_cuda_toolkit() -> bool:
+    """Torch looks in these places, in this order, for the headers that a build needs."""
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return Path(home).is_dir()
+    return bool(shutil.which("nvcc")) or Path("/usr/local/cuda").is_dir()

@@ -13,6 +13,8 @@ from . import fitness
 _probe: Any = ray.remote(num_cpus=0)(fitness.facts)
 _PROBE_TIME = 5.0
 """Seconds in which a healthy node answers its probe, which needs a new Ray worker."""
+_LONGEST_PROBE = 120.0
+"""Seconds after which no job waits any longer for a node that Ray calls alive, and that does not answer."""
 
 
 @dataclass
@@ -28,6 +30,11 @@ class _Node:
 def among(*nodes: str) -> dict[str, str]:
     """A label selector. If all of these nodes are dead, Ray lets the task wait for ever."""
     return {"ray.io/node-id": f"in({','.join(nodes)})"}
+
+
+def outside(*nodes: str) -> dict[str, str]:
+    """A label selector for any other node, one that has yet to start included."""
+    return {"ray.io/node-id": f"!in({','.join(nodes)})"} if nodes else {}
 
 
 class Nodes:
@@ -55,7 +62,11 @@ class Nodes:
 
     def is_settling(self) -> bool:
         """Whether an answer is due soon. Work submitted meanwhile would crowd onto the nodes that answered first."""
-        return any(node.facts is None and time.monotonic() - node.joined < _PROBE_TIME for node in self._nodes.values())
+        return self._has_probe_younger_than(_PROBE_TIME)
+
+    def is_answer_due(self) -> bool:
+        """Whether a slow node may yet turn out to fit."""
+        return self._has_probe_younger_than(_LONGEST_PROBE)
 
     def learn(self, probe: Any) -> None:
         node = next(node for node in self._nodes.values() if node.probe == probe)
@@ -64,11 +75,14 @@ class Nodes:
         except RayError as error:
             node.facts = f"cannot run Orchestrate ({str(error).strip().splitlines()[-1]})"
 
-    def cpus(self) -> int:
-        return sum(node.cpus for node in self._nodes.values())
+    def cpus(self, ids: list[str] | None = None) -> int:
+        return sum(self._nodes[id_].cpus for id_ in ids or self._nodes)
 
     def fit_for(self, target: str) -> list[str]:
         return sorted(id_ for id_, node in self._nodes.items() if not self._objection(node, target))
+
+    def unfit_for(self, target: str) -> list[str]:
+        return sorted(self._nodes.keys() - self.fit_for(target))
 
     def refusal(self, target: str) -> str:
         """Why no node is fit for `target`."""
@@ -80,6 +94,9 @@ class Nodes:
             for objection, (first, *rest) in names.items()
         ]
         return f"no node of the cluster can build for {target}: {'; '.join(reasons) or 'none has a CPU for tasks'}"
+
+    def _has_probe_younger_than(self, seconds: float) -> bool:
+        return any(node.facts is None and time.monotonic() - node.joined < seconds for node in self._nodes.values())
 
     def _objection(self, node: _Node, target: str) -> str | None:
         if isinstance(node.facts, fitness.Facts):
