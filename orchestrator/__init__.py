@@ -7,8 +7,8 @@ from .errors import CacheError, CacheMiss, CompileError, Error, IndexOutOfRange,
 from .outcome import Outcome
 
 if TYPE_CHECKING:
+    from .api.compile import compile
     from .api.explanation import explain
-    from .api.module import compile
     from .api.step import compile_step
     from .api.summary import summary
     from .coordinator.compile_all import Result, compile_all
@@ -21,7 +21,7 @@ _HOMES = {
     "Example": ".example",
     "Job": ".job",
     "Result": ".coordinator.compile_all",
-    "compile": ".api.module",
+    "compile": ".api.compile",
     "compile_all": ".coordinator.compile_all",
     "compile_step": ".api.step",
     "explain": ".api.explanation",

@@ -1,4 +1,7 @@
-"""Real models that must be split, against eager: `python -m scripts.split_models`. It needs torchvision and lightning."""
+"""Real models that must be split, against eager: `python -m scripts.split_models`.
+
+It needs torchvision and lightning.
+"""
 
 import copy
 import os

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..dispatch.part import Part
 from ..errors import UsageError
-from .module import CompiledModule
+from .module import CompiledForward
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,18 @@ class Explanation:
         return "\n".join(self.lines())
 
 
-def explain(fast: CompiledModule) -> Explanation:
+def explain(fast: CompiledForward) -> Explanation:
     """What has become of each part of `fast`, in the calls so far. It runs and compiles nothing."""
-    if not isinstance(fast, CompiledModule):
+    if not isinstance(fast, CompiledForward):
         raise UsageError(f"explain takes what orchestrator.compile returns, and this is a {type(fast).__name__}")
     split = fast._orchestrate_split
     order = {id(module): index for index, module in enumerate(split.root.engine.model.modules())}
     children = [part for identity, part in sorted(split.parts.items(), key=lambda item: order.get(item[0], 0))]
     root = _report(split.root)
-    if root.status != "plain":
-        return Explanation([root], float(root.status == "compiled"))
-    share = sum(part.seconds for part in children) / split.seconds if split.seconds > 0 else 0.0
+    if root.status == "plain":
+        share = sum(part.seconds for part in children) / split.seconds if split.seconds > 0 else 0.0
+    else:  # Any children were called by one of the model's other methods.
+        share = float(any(part.engine.has_bindings() for part in (split.root, *children)) and root.status != "pending")
     return Explanation([root, *map(_report, children)], min(share, 1.0))
 
 
@@ -62,7 +63,8 @@ def _report(part: Part) -> PartReport:
     executables = {binding.executable.key: binding.executable for binding in bindings}
     notes = [f"traced in every process, since {binding.doubt}" for binding in bindings if binding.doubt]
     for details in (executable.details for executable in executables.values()):
-        notes += filter(None, (details.check, details.caution and f"built with caution: {details.caution}"))
+        notes += [details.check] * bool(details.check)
+        notes += [f"built with caution: {details.caution}"] * (details.caution not in ("", "none"))
     status: Literal["compiled", "pending", "plain", "not called"] = "plain" if part.doubts else "not called"
     if bindings and not part.doubts:
         status = "pending" if any(each.is_promise for each in executables.values()) else "compiled"

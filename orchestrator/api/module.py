@@ -1,45 +1,19 @@
-"""`orchestrator.compile`, and the module that it returns."""
+"""A compiled module."""
 
 import functools
+import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, Self
 
 from torch import nn
 
-from .. import settings
 from ..acquire.request import Config
-from ..arguments.call import Dynamic
 from ..dispatch.engine import Engine
 from ..dispatch.split import Split
 from ..outcome import Outcome
 
 _SLOTS = ("_orchestrate_split", "_engine", "_orchestrate_call")
-
-
-def compile(
-    model: nn.Module,
-    *,
-    cache_dir: settings.PathLike | None = None,
-    on_miss: str | None = None,
-    fullgraph: bool = False,
-    dynamic: Dynamic | bool | None = None,
-    target: str = "native",
-    options: dict[str, Any] | None = None,
-) -> "CompiledModule":
-    """A module that computes what `model` does, through cached executables. Nothing is loaded until it is called.
-
-    Args:
-        cache_dir: Default: `ORCHESTRATE_CACHE_DIR`, or else `orchestrate` in the XDG cache directory.
-        on_miss: "compile", "error" (raise `CacheMiss`) or "eager" (answer from `model` while a worker compiles).
-            Default: `ORCHESTRATE_ON_MISS`, or else "compile".
-        fullgraph: Raise `CompileError` where the forward cannot be one executable. By default it then runs plainly,
-            and its children are compiled.
-        dynamic: The arguments' free axes, as in `{"ids": {0: "batch", 1: "seq"}}`. Any other axis becomes free once
-            its size has changed. True frees all from the first call, and False none.
-        target: The hardware to build for. With "native", any entry that this machine can run is a hit.
-        options: Settings of `torch._inductor.config`, by name.
-    """
-    return _wrap(unwrap(model), Config.checked(cache_dir, on_miss, dynamic, target, options, fullgraph))
 
 
 class Executables:
@@ -60,42 +34,13 @@ class Executables:
         self.close()  # type: ignore[attr-defined]
 
 
-class CompiledModule(Executables, nn.Module):
-    """It shares the model's `__dict__` and derives from its class.
+class CompiledForward(Executables):
+    """What a compiled module and a compiled function both have. Each is a property, and so wins over the model's."""
 
-    So the two have the same attributes, weights, hooks and `state_dict()`, and the model's own methods, such as
-    `generate`, reach the executable when they call `self`.
-    """
-
+    __slots__ = ()
     _orchestrate_split: Split
-    _orchestrate_call: Callable[..., Any]
-
-    def __init_subclass__(cls) -> None:
-        """The model's class may register or check its subclasses, and this is none of its business."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """`type(self)(...)`, as in a slice of a Sequential, makes a plain model."""
-        return cls.__bases__[-1](*args, **kwargs)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._orchestrate_call(args, kwargs, "call")
 
     @property
-    def forward(self) -> Callable[..., Any]:
-        engine, call, plain = self._engine, self._orchestrate_call, self._engine.model.forward
-
-        @functools.wraps(plain)  # `generate` reads its signature.
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            is_wrapped = engine.model.forward != plain  # Then this is the wrapper's call of the original.
-            return plain(*args, **kwargs) if is_wrapped else call(args, kwargs, "forward")
-
-        return forward
-
-    @forward.setter
-    def forward(self, replacement: Callable[..., Any]) -> None:
-        self._engine.model.forward = replacement
-
-    @property  # Unlike a method, a property wins over an attribute of the model that has its name.
     def close(self) -> Callable[[], None]:
         """Free the executables. The model is untouched, and a later call loads them again."""
         return self._orchestrate_split.close
@@ -112,15 +57,57 @@ class CompiledModule(Executables, nn.Module):
 
         return functools.partial(export, self._orchestrate_split)
 
+
+class _Forward(property):
+    """On the class this gives the model's own function, whose signature transformers' `Trainer` reads."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return owner.__bases__[-1].forward if instance is None else super().__get__(instance, owner)
+
+
+class CompiledModule(CompiledForward, nn.Module):
+    """It shares the model's `__dict__` and derives from its class.
+
+    So the two have the same attributes, weights, hooks and `state_dict()`, and the model's own methods, such as
+    `generate`, reach the executable when they call `self`. Any child that they call past `self` is compiled as a part.
+    """
+
+    _orchestrate_call: Callable[..., Any]
+
+    def __init_subclass__(cls) -> None:
+        """The model's class may register or check its subclasses, and this is none of its business."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(self)(...)`, as in a slice of a Sequential, makes a plain model."""
+        return cls.__bases__[-1](*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orchestrate_call(args, kwargs, "call")
+
+    @_Forward
+    def forward(self) -> Callable[..., Any]:
+        engine, call, plain = self._engine, self._orchestrate_call, self._engine.model.forward
+
+        @functools.wraps(plain)  # `generate` reads its signature.
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            is_wrapped = engine.model.forward != plain  # Then this is the wrapper's call of the original.
+            return plain(*args, **kwargs) if is_wrapped else call(args, kwargs, "forward")
+
+        return forward
+
+    @forward.setter  # type: ignore[no-redef]
+    def forward(self, replacement: Callable[..., Any]) -> None:
+        self._engine.model.forward = replacement
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _wrap, (self._engine.model, self._engine.config)
+        return wrap, (self._engine.model, self._engine.config)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     return model._engine.model if isinstance(model, CompiledModule) else model
 
 
-def _wrap(model: nn.Module, config: Config) -> CompiledModule:
+def wrap(model: nn.Module, config: Config) -> CompiledModule:
     split = Split(model, config)
     module: CompiledModule = object.__new__(_compiled_class(type(model)))  # type: ignore[arg-type]
     object.__setattr__(module, "__dict__", model.__dict__)
@@ -136,4 +123,20 @@ def _compiled_class(kind: Any) -> Any:
         from .generation import Generating
 
         bases = (Generating, kind)
-    return type(kind)(kind.__name__, bases, {"__slots__": _SLOTS, "__module__": kind.__module__})
+    methods = {name: _with_parts(getattr(bases[0], name, None) or getattr(kind, name)) for name in _own_methods(kind)}
+    return type(kind)(kind.__name__, bases, {"__slots__": _SLOTS, "__module__": kind.__module__, **methods})
+
+
+def _own_methods(kind: type) -> set[str]:
+    """The public methods that a model has beyond those of every module."""
+    names = {name for base in kind.__mro__ if not base.__module__.startswith("torch.") for name in vars(base)}
+    public = {name for name in names if not name.startswith("_") and not hasattr(CompiledModule, name)}
+    return {name for name in public if type(inspect.getattr_static(kind, name)) is FunctionType}
+
+
+def _with_parts(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def routed(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
+        return self._orchestrate_split.call_with_parts(method, (self, *args), kwargs)
+
+    return routed

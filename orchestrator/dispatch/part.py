@@ -139,8 +139,10 @@ class Part:
             return Doubt(reason_for(error, self.engine), earlier.patience * 2 if earlier else 1, tries_children)
         finally:
             self._split.seconds -= (time.perf_counter() - start) * (self._is_child and not prepares)
-        if binding or self.engine.has_bindings():
+        if earlier and (binding or self.engine.has_bindings()):
             self.doubts = {other: doubt for other, doubt in self.doubts.items() if other != situation}
+            if not self.doubts and not self._is_child:  # The model is whole now, so its parts are of no more use.
+                self._split.parts = {}
         if binding and self._is_child:
             self._keys.setdefault(situation, set()).add(binding.executable.key)
         return binding

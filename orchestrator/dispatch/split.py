@@ -7,9 +7,11 @@ no executable can take, and builds that fail.
 
 import atexit
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import settings
@@ -31,6 +33,7 @@ class Split:
         self.seconds = 0.0
         """Spent in the calls in which the model's own forward ran plainly, apart from acquiring executables."""
         self._names: dict[int, tuple[str, nn.Module]] = {}
+        self._strangers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._has_warned = False
 
     def run_plainly(
@@ -47,6 +50,12 @@ class Split:
         if part is self.root and not self._has_warned:
             self._warn(doubt)
         return result
+
+    def call_with_parts(self, method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call one of the model's other methods, such as `generate`. The children that it calls itself are parts."""
+        if children.must_be_plain() or torch.compiler.is_dynamo_compiling():
+            return method(*args, **kwargs)
+        return children.call_routed(self._route, method, args, kwargs)
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
         """The outcome is the model's or, if that is split, sums up its parts'."""
@@ -74,17 +83,26 @@ class Split:
             return part
         if _is_one_operation(module) or module is self.root.engine.model:
             return None
-        if id(module) not in self._names:
-            # One that the forward has just made, such as a slice of a Sequential, will not be found, nor met again.
-            self._names = {id(each): (name, each) for name, each in self.root.engine.model.named_modules()}
-            self.parts = {identity: part for identity, part in self.parts.items() if identity in self._names}
-        if id(module) not in self._names:
+        if id(module) not in self._names and not self._adopts(module):
             return None
         root = self.root.engine
         # The user's `dynamic` names the arguments of the model, which mean nothing to a child.
         config = root.config._replace(dynamic={}, frees_axes="on change")
         part = Part(self, self._names[id(module)][0], Engine(module, config, holdings=root.holdings))
         return self.parts.setdefault(id(module), part)
+
+    def _adopts(self, module: nn.Module) -> bool:
+        """Look for a module among the model's. One from elsewhere, such as a function's closure, counts once it is met
+        again. That leaves out those that a forward makes anew each time, such as a slice of a Sequential.
+        """
+        members = {id(each): (name, each) for name, each in self.root.engine.model.named_modules()}
+        if id(module) not in members and self._strangers.get(id(module)) is not module:
+            self._strangers[id(module)] = module
+            return False
+        guests = {key: named for key, named in self._names.items() if named[0].startswith("<")}
+        self._names = {id(module): (f"<{type(module).__name__}>", module)} | guests | members
+        self.parts = {identity: part for identity, part in self.parts.items() if identity in self._names}
+        return True
 
     def _route(self, module: nn.Module) -> Callable[..., Any] | None:
         part = self.part_for(module)

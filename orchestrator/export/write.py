@@ -5,6 +5,7 @@ import zipfile
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..acquire.request import list_weights, named_weights, torch_build
@@ -23,7 +24,7 @@ def export(split: Split, destination: archive.File, weights: bool = True) -> Non
     Without `weights`, what `state_dict()` has is left out, and is given to `load` instead.
     """
     engine = split.root.engine
-    bindings = [binding for binding in engine.bindings() if _is_for_inference(binding) and binding.is_current()]
+    bindings = [binding for binding in engine.bindings() if _is_for_inference(binding) and _is_current(binding)]
     if not bindings:
         for doubt in split.root.doubts.values():
             raise CompileError(f"an export needs one graph, but {doubt.reason}")
@@ -66,6 +67,11 @@ def export(split: Split, destination: archive.File, weights: bool = True) -> Non
                 members.writestr(f"entries/{entry.key}/{name}", (entry.folder / name).read_bytes())
         for name, group in groups.items():
             members.writestr(name, archive.pack_tensors(group))
+
+
+def _is_current(binding: Binding) -> bool:
+    """The guard of the weights also tells whether `inference_mode` is on, which makes no difference to an export."""
+    return any(torch.inference_mode(is_on)(binding.is_current)() for is_on in (False, True))
 
 
 def _is_for_inference(binding: Binding) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from orchestrator import settings
+from orchestrator.api.compile import compile
 from orchestrator.api.explanation import explain
-from orchestrator.api.module import CompiledModule, compile
+from orchestrator.api.module import CompiledModule
 from orchestrator.api.step import CompiledStep, compile_step
 from orchestrator.errors import CompileError
 from orchestrator.example import Example

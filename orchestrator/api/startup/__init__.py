@@ -1,0 +1,1 @@
+"""What each process runs first under `orchestrate run`."""
