@@ -1,24 +1,29 @@
 """An executable with a backward, as one operation of autograd's."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..compat import private
-from ..compat.autograd import gradient_targets
+from ..compat.autograd import gradient_targets, is_batched
 from ..errors import RunError, UsageError
 
 if TYPE_CHECKING:
     from .executable import Executable
 
+Recompute = Callable[[dict[int, Tensor]], dict[int, Tensor] | None]
+"""Runs the plain model with tensors swapped by their ids, and gives the outputs by position, or None if it cannot."""
 
-def differentiable_outputs(executable: "Executable", tensors: list[Tensor]) -> list[Tensor]:
+
+def differentiable_outputs(
+    executable: "Executable", tensors: list[Tensor], recompute: Recompute | None
+) -> list[Tensor]:
     details = executable.details
     trainable = [tensors[at] for at, _ in details.gradients]
-    outputs = [*_Differentiable.apply(executable, tensors, *trainable)]  # type: ignore[no-untyped-call]
+    outputs = [*_Differentiable.apply(executable, tensors, recompute, *trainable)]  # type: ignore[no-untyped-call]
     earlier: list[Tensor] = []
     for at in (*details.inner, *(at for at in details.differentiable if at not in details.inner)):
         if earlier:
@@ -40,7 +45,10 @@ def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, executable: "Executable", tensors: list[Tensor], *trainable: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, executable: "Executable", tensors: list[Tensor], recompute: Recompute | None, *trainable: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.recompute, ctx.trainable = recompute, trainable
         details = executable.details
         results = executable.forward(tensors)
         outputs, saved = results[: details.output_count], results[details.output_count :]
@@ -56,8 +64,8 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UsageError("a compiled backward cannot be differentiated again; use the plain model for create_graph")
+        if torch.is_grad_enabled() or any(map(is_batched, given)):
+            return None, None, None, *_plain_gradients(ctx, given, torch.is_grad_enabled())
         details = ctx.executable.details
         saved = [*map(with_strides, _saved_tensors(ctx), ctx.strides)]  # A hook may have packed them.
         tangents, reached = [], set()
@@ -71,7 +79,33 @@ class _Differentiable(torch.autograd.Function):
             tangents.append(torch.tensor([given[at] is not None for at in ctx.outputs], device=tangents[0].device))
         gradients = zip(details.gradients, ctx.executable.run("backward", saved + tangents), strict=True)
         # What feeds only unused outputs gets no gradient, as in eager: zeros would still bring weight decay.
-        return None, None, *(gradient if index in reached else None for (index, _), gradient in gradients)
+        return None, None, None, *(gradient if index in reached else None for (index, _), gradient in gradients)
+
+
+@torch.enable_grad()
+def _plain_gradients(ctx: Any, given: Sequence[Tensor | None], create_graph: bool) -> Sequence[Tensor | None]:
+    """For `create_graph=True`, and for batched gradients.
+
+    Views stand for the inputs, since otherwise a weight that has also made an input would count twice.
+    """
+    views = [tensor.view_as(tensor) for tensor in ctx.trainable]
+    outputs = ctx.recompute and ctx.recompute(dict(zip(map(id, ctx.trainable), views, strict=True)))
+    used = [at for at in ctx.outputs if given[at] is not None]
+    if outputs:
+        tangents: Any = [given[at] for at in used]
+        found = torch.autograd.grad(
+            [outputs[at] for at in used], views, tangents, create_graph=create_graph, allow_unused=True
+        )
+        details = ctx.executable.details
+        reached = {index for at in used for index in details.reaches[details.differentiable.index(at)]}
+        if all(
+            each is not None or index not in reached for each, (index, _) in zip(found, details.gradients, strict=True)
+        ):
+            return found
+    raise UsageError(
+        "this call cannot be differentiated again, since the plain model cannot repeat it: it draws random numbers, "
+        "changes state, ran under autocast or on a GPU, or the model has changed; use the plain model for create_graph"
+    )
 
 
 def _saved_tensors(ctx: Any) -> tuple[Tensor, ...]:

@@ -124,5 +124,5 @@ def _require_steady(mismatch: Mismatch, request: Request, recording: Recording, 
     place, _, difference = str(mismatch).partition(": ")
     cause = "it does something else on each call" if second != third else "it can tell a stand-in from a real tensor"
     obstacle = Obstacle(place if difference.startswith("cached") else request.line, f"{cause} ({difference})")
-    obstacle.evidence = Evidence([traced.evidence.passes[0][: mismatch.progress]], True)
+    obstacle.evidence = Evidence(traced.passes, False)
     raise obstacle

@@ -16,7 +16,7 @@ from ..cache.store import Entry
 from ..compat import private
 from ..details import Details
 from ..errors import Damaged, IndexOutOfRange, RunError, Unopenable
-from .autograd import differentiable_outputs
+from .autograd import Recompute, differentiable_outputs
 
 _OMP_PAUSE_HARD = 2
 
@@ -47,9 +47,11 @@ class Executable:
         for role, name in details.libraries.items() if self.is_runnable else ():
             self._libraries[role] = _open(entry.folder / name, device)
 
-    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+    def __call__(self, tensors: list[Tensor], recompute: Recompute | None = None) -> list[Tensor]:
         """From the graph's inputs to the tensors that the model returns."""
-        outputs = differentiable_outputs(self, tensors) if "backward" in self._libraries else self.forward(tensors)
+        outputs = (
+            differentiable_outputs(self, tensors, recompute) if "backward" in self._libraries else self.forward(tensors)
+        )
         if self._returns is None:
             return outputs
         return [*map((outputs + tensors).__getitem__, self._returns)]

@@ -125,6 +125,7 @@ class Request(Forward):
                 name for name, module in modules.items() if any(map(vars(module).get, private.BACKWARD_HOOK_TABLES))
             ]
             parts["backward hooks"] = str(hooked)
+            parts["child of a split model"] = str(self.entry == "hooks")  # Less may be compiled there.
         return parts
 
     def listing(self) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..cache.store import digest, seal_entry
-from ..capture.replay import Mismatch, OtherCode, Recording, Verdict, replay
+from ..capture.replay import Failed, Mismatch, OtherCode, Recording, Verdict, replay
 from ..details import Details
 from ..errors import CompileError, CompilerMissing, Obstacle
 from ..timing.log import logger
+from .request import Request
 
 if TYPE_CHECKING:
     from .lookup import Lookup
@@ -45,22 +46,34 @@ def _after_a_failed_build(lookup: "Lookup", error: CompileError) -> Obstacle:
     return obstacle
 
 
+def _as_replay_finds_it(request: Request, obstacle: Obstacle) -> Recording | None:
+    """The obstacle's steps, as far as replay makes them too. None if the model fails there, as it will in eager."""
+    passes, are_enough = obstacle.evidence
+    verdict = Verdict(obstacle.place.rpartition("/")[2], obstacle.cause, are_enough, obstacle.is_about_shapes)
+    for _ in range(3):  # The steps may be cut once, and then the checksum is learnt.
+        recording = Recording(request.call.shapes, [], [], passes, verdict, request.call.shapes, request.parts)
+        try:
+            replay(request, recording, [])
+        except Obstacle:
+            return recording
+        except OtherCode as found:
+            verdict = verdict._replace(code=found.code)
+        except Failed:
+            return None
+        except Mismatch as mismatch:  # Fake tensors have taken another way than placeholders do.
+            passes, verdict = [passes[0][: mismatch.progress]], verdict._replace(steps_are_enough=True)
+    return None
+
+
 def _store(lookup: "Lookup", obstacle: Obstacle) -> None:
     from ..cache import once
 
     request = lookup.request
     cache, shapes = request.config.cache, request.call.shapes
-    passes, is_enough = obstacle.evidence
-    verdict = Verdict(obstacle.place.rpartition("/")[2], obstacle.cause, is_enough, obstacle.is_about_shapes)
-    recording = Recording(shapes, [], [], passes, verdict, shapes, request.parts)
-    try:
-        replay(request, recording, [])
-    except OtherCode as found:  # This is how replay tells the checksum that it will expect from now on.
-        recording = recording._replace(doubt=verdict._replace(code=found.code))
-    except Mismatch:
-        return  # Replay cannot follow these steps, so no process would find the verdict.
-    except Obstacle:
-        pass
+    if not (recording := _as_replay_finds_it(request, obstacle)):
+        return
+    verdict = recording.verdict
+    assert verdict
     bucket = request.exact_bucket if obstacle.is_about_shapes or request.call.exact else request.free_bucket
     details = Details(route="plain", verdict=f"{verdict.place}: {verdict.cause}", **request.contents(shapes))
     try:

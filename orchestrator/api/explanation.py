@@ -55,7 +55,9 @@ def explain(fast: CompiledForward) -> Explanation:
         share = sum(part.seconds for part in children) / split.seconds if split.seconds > 0 else 0.0
     else:  # Any children were called by one of the model's other methods.
         share = float(any(part.engine.has_bindings() for part in (split.root, *children)) and root.status != "pending")
-    return Explanation([root, *map(_report, children)], min(share, 1.0))
+    return Explanation(
+        [root, *(each for each in map(_report, children) if each.status != "not called")], min(share, 1.0)
+    )
 
 
 def _report(part: Part) -> PartReport:

@@ -109,6 +109,10 @@ class Call:
     def box_types(self) -> list[type]:
         return [part[1] for _, part in self.parts if type(part) is not int and part[0] == tree.BOX]
 
+    def classes(self) -> set[type]:
+        """Those of the boxes and tuples. The forward gets copies of these, but their classes are shared."""
+        return {part[1] for _, part in self.parts if type(part) is not int and part[0] in (tree.BOX, tree.TUPLE)}
+
     def rebuild(self, inputs: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
         """Fresh arguments around other inputs."""
         return build_arguments(self.outline, [tensor for _, tensor in sorted(zip(self.order, inputs, strict=True))])

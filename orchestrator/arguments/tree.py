@@ -12,11 +12,10 @@ transformers' outputs and caches need no special case. An outline is one of:
     (AGAIN, 2)                                      the box at that index, met before
 """
 
-import copyreg
 import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -104,7 +103,9 @@ class Builder:
             return detail(outline[2]) if detail is float or detail is complex else outline[2]
         if tag == TUPLE:
             items = [*map(self.build, outline[2])]
-            return detail._make(items) if hasattr(detail, "_make") else detail(items)
+            # A class of Python's may have a constructor of its own, and a native one must use its own.
+            is_native = detail.__module__ in ("builtins", "torch", "torch.return_types")
+            return detail(items) if is_native else tuple.__new__(detail, items)
         if tag == BOX:
             box = _base(detail).__new__(detail)
             self.boxes.append(box)
@@ -161,6 +162,17 @@ def walk(outline: Outline, path: str) -> Iterator[tuple[str, Outline]]:
             yield from walk(attribute, f"{path}.{name}")
 
 
+def slot_names(kind: type) -> list[str]:
+    names = (
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, value in vars(base).items()
+        if type(value) is MemberDescriptorType
+    )
+    return [*names]
+
+
 @functools.lru_cache(maxsize=1024)
 def _base(kind: type) -> Any:
     return next(base for base in (OrderedDict, dict, list, SimpleNamespace, object) if issubclass(kind, base))
@@ -169,7 +181,7 @@ def _base(kind: type) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _slots(kind: Any) -> tuple[str, ...] | None:
     """The attributes that instances keep outside `__dict__`, or None if they are no boxes."""
-    slots: list[str] = copyreg._slotnames(kind)  # type: ignore[attr-defined]
+    slots = slot_names(kind)
     if issubclass(kind, defaultdict):
         return ("default_factory", *slots)
     if hasattr(kind, "__del__"):  # A copy would close what both share as it is dropped.

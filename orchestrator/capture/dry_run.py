@@ -83,7 +83,7 @@ def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor]) -> DryRu
 
 def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) -> DryRun:
     """`origins.users_line` knows this frame by its name."""
-    interceptor.reach = reach = Reach(forward.model, forward.call.values(tree.OPAQUE))
+    interceptor.reach = reach = Reach(forward.model, [*forward.call.values(tree.OPAQUE), *forward.call.classes()])
     for found in reach.opaque.get(AN_ARGUMENT, {}).values():
         raise Halt(
             None, f"it is given an object of type {type(found).__name__}, whose state or effects no guard can see"
@@ -104,6 +104,7 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         updates = [(index, leaves.outline_box(boxes[index])) for index in changed]
         outline = leaves.outline(result)
         assignments = [Assignment(*each[:3], leaves.outline(each.new)) for each in barrier.release_buffers()]
+        barrier.allows_assigning = False  # A call would repeat what the backward assigns, though none may follow.
         with barrier.following():  # A hand-written backward runs in here.
             interceptor.finish(leaves.tensors, forward.update.loss_of(result) if forward.update else None)
     except Exception:

@@ -240,6 +240,9 @@ class Recorder(Interceptor):
         self.consulted |= {id(tensor): tensor for tensor in self.captured}
         if "gradients" in self.graph.extras:
             gradients.require_no_views_of_inputs(self.graph)
+            # The Python around a child may well ask for such a gradient, and its user has not asked for an executable.
+            if self.forward.entry == "hooks" and self.graph.extras["inner"]:
+                raise Untraceable("one of its outputs is computed from another, and a gradient may be wanted of that")
         for index in self.graph.exposed:
             position = index - len(self.inputs)
             if 0 <= position < len(self.captured) and id(self.captured[position]) not in self.reach.seen:
@@ -256,6 +259,6 @@ def _obstacle(error: Exception, forward: Forward, recorders: list[Recorder]) -> 
     else:
         cause = str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}"
     obstacle = Obstacle(place or forward.line, cause, not isinstance(error, (*DATA_DEPENDENT, Untraceable)))
-    if recorders[-1].has_failed:  # An error in the forward's own Python is not tied to any step.
-        obstacle.evidence = recorders[0].evidence()
+    # Replay can show whether an error in the forward's own Python is one that only fake tensors bring about.
+    obstacle.evidence = recorders[0].evidence() if recorders[-1].has_failed else Evidence([recorders[0].steps], False)
     return obstacle

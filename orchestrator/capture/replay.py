@@ -82,6 +82,10 @@ class Mismatch(Stop):
         """How many steps matched."""
 
 
+class Failed(Mismatch):
+    """The forward has raised an error."""
+
+
 class OtherCode(Mismatch):
     """A verdict's steps have been made, but by other functions than those that it was passed on."""
 
@@ -121,7 +125,7 @@ def _replay(forward: Forward, recording: Recording, assumptions: sizes.Assumptio
         obstacle.is_about_shapes = bool(verdict and verdict.is_about_shapes)
         raise
     except Exception as error:  # A real trace will say what is wrong, if anything is.
-        raise Mismatch(f"replay raised {type(error).__name__}: {error}") from error
+        raise Failed(f"replay raised {type(error).__name__}: {error}") from error
     placeholders = [reference for replayer in replayers for reference in replayer.let_go()]
     if any(reference() is not None for reference in placeholders):
         gc.collect()

@@ -17,3 +17,11 @@ def gradient_targets() -> list[Any]:
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
     asked = (frame.f_locals["inputs"] for frame in frames if any(frame.f_code is code for code in _ASKERS))
     return [target for inputs in asked for target in torch.utils._pytree.tree_leaves(inputs)]
+
+
+def is_batched(gradient: torch.Tensor | None) -> bool:
+    """Whether it stands for many, as under `is_grads_batched` or `vmap`."""
+    functorch = torch._C._functorch
+    return gradient is not None and (
+        functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)
+    )

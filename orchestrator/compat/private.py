@@ -31,6 +31,7 @@ with essential():
     _dispatch_mode_at = torch._C._get_dispatch_stack_at
     _function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
     _is_in_transform = torch._C._are_functorch_transforms_active
+    _is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", bool)  # It goes when TorchScript does.
     _no_torch_function = torch._C._disabled_torch_function_impl
     _make_wrapper = Tensor._make_wrapper_subclass
     _add_to_each = torch._foreach_add_
@@ -76,7 +77,7 @@ def modes() -> tuple[Any, ...]:
         _is_deterministic(),
         function_mode_count() and (torch.get_default_device(), *foreign_modes()),
         _dispatch_mode_count(),
-        _is_in_transform(),
+        _is_in_transform() or _is_jit_tracing(),
         forward_ad._current_level,
     )
 
@@ -87,6 +88,7 @@ def foreign_modes() -> list[str]:
     stack += map(_dispatch_mode_at, range(_dispatch_mode_count()))
     names = [type(mode).__name__ for mode in stack if type(mode).__module__ != "torch.utils._device"]
     names += ["a torch.func transform"] * _is_in_transform()
+    names += ["torch.jit.trace"] * _is_jit_tracing()
     return names + ["forward-mode differentiation"] * (forward_ad._current_level >= 0)
 
 

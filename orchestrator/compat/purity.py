@@ -37,6 +37,11 @@ TRUSTED_IN_TRANSFORMERS = (
 )
 SET_ATTRIBUTE = nn.Module.__setattr__.__code__
 REGISTER_BUFFER = nn.Module.register_buffer.__code__
+FOLLOWED_CODE = (
+    torch.autograd.graph.saved_tensors_hooks.__enter__.__code__,
+    torch.utils.hooks.RemovableHandle.remove.__code__,
+)
+"""Their files are trusted, but no step shows what these do."""
 BUFFER_TABLE = "_buffers"
 _CALL = nn.Module._call_impl.__code__
 TRUSTED_CODE = (
@@ -49,6 +54,7 @@ TRUSTED_CODE = (
 )
 # By the end of a file's name: functions that set something up once, or tell a fact that holds for the process's life.
 SET_UP_FUNCTIONS = {
+    "/einops/_backends.py": ("get_backend",),
     "/torch/cuda/__init__.py": ("is_available", "is_initialized", "device_count"),
     "/torch/cuda/graphs.py": ("is_current_stream_capturing",),
     "/torch/distributed/__init__.py": ("is_available",),
@@ -58,13 +64,22 @@ SET_UP_FUNCTIONS = {
 DYNAMO_ENTRY = ("_dynamo/eval_frame.py", "compile_wrapper")
 """The function through which a call enters `torch.compile`."""
 
-# Python functions of torch in the skipped files that change the process. The others there only ask or compute.
-_CHANGES_THE_PROCESS = ("set_", "use_", "compile", "save", "load")
+# How the pure ones among the Python functions in `torch/__init__.py` begin. The others read or change settings.
+_PURE_IN_TORCH = (
+    "_assert",
+    "_check",
+    "are_deterministic",
+    "get_default_device",
+    "is_storage",
+    "is_tensor",
+    "sym_",
+    "typename",
+)
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 # Natives that no torch function mode sees, and whose answers either are constant or are guarded as modes.
 _QUESTIONS = {
     *("_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic", "_log_api_usage_once"),
-    *("is_grad_enabled", "is_inference_mode_enabled", "get_default_dtype", "_get_deterministic_algorithms"),
+    *("is_grad_enabled", "get_default_dtype", "_get_deterministic_algorithms"),
     *("is_autocast_enabled", "is_autocast_cpu_enabled", "get_autocast_dtype", "_is_any_autocast_enabled"),
     *("get_autocast_cpu_dtype", "get_autocast_gpu_dtype", "_is_autocast_available"),
     *("_get_tracing_state", "_is_tracing", "_infer_size", "_len_torch_dispatch_stack"),
@@ -89,8 +104,14 @@ def is_pure_native(function: Any) -> bool:
     return is_operator or name in _QUESTIONS or function.__module__ in _OPERATOR_MODULES
 
 
-def changes_the_process(function: Any) -> bool:
-    return bool(function.__module__ == "torch" and function.__name__.startswith(_CHANGES_THE_PROCESS))
+def depends_on_the_process(function: Any) -> bool:
+    return bool(function.__module__ == "torch" and not function.__name__.startswith(_PURE_IN_TORCH))
+
+
+def is_switch(value: Any) -> bool:
+    """Whether a function or an object reads or sets a switch of a back end for good, and not for a `with` block."""
+    owner = value if type(value) is type(is_switch) else type(value)
+    return bool(owner.__module__ == "torch.backends.cuda" and owner.__name__ != "sdp_kernel")
 
 
 def is_harmless_base(kind: type) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..acquire.autograd import Recompute
 from ..acquire.executable import Executable
 from ..acquire.lookup import Match
 from ..acquire.request import Request
@@ -101,7 +102,9 @@ class Binding:
     def may_catch_errors(self) -> bool:
         return any(map(bytecode.may_catch, self._codes))
 
-    def run(self, tensors: list[Tensor], state: Sequence[Tensor] = ()) -> list[Tensor]:
+    def run(
+        self, tensors: list[Tensor], state: Sequence[Tensor] = (), recompute: Recompute | None = None
+    ) -> list[Tensor]:
         if self._obstacle:
             raise copy.copy(self._obstacle)
         executable, plan = self.executable, self.plan
@@ -112,7 +115,7 @@ class Binding:
             if may_overlap and (obstacle := _obstacle(executable, [*inputs, *self.captured])):
                 raise obstacle
         laid_out = inputs if self._exact else map(layouts.made_dense, inputs, self._orders)
-        outputs = executable([*laid_out, *self.captured, *state, *executable.constants])
+        outputs = executable([*laid_out, *self.captured, *state, *executable.constants], recompute)
         for table, name, _, output in plan.assignments:
             table[name] = outputs[output]
         for write in plan.writes:

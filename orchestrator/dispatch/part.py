@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from ..capture.forward import Entry, line_of
 from ..compat import children, private
 from ..errors import CacheMiss, CompileError, CompilerMissing, Obstacle, RunError, Unsupported, UnsupportedMode
 from ..outcome import Outcome
+from .again import recompute_for
 from .binding import Binding
 from .engine import Engine
 
@@ -63,10 +65,13 @@ class Part:
             else:
                 found = binding
             if type(found) is Binding:
+                recompute = None
+                if found.executable.details.gradients:
+                    recompute = recompute_for(found, partial(engine.plain, entry=entry), outline, leaves.tensors)
                 if not self._is_child:
-                    return found.rebuild(found.run(leaves.tensors), leaves)
+                    return found.rebuild(found.run(leaves.tensors, (), recompute), leaves)
                 start = time.perf_counter()
-                result = found.rebuild(found.run(leaves.tensors), leaves)
+                result = found.rebuild(found.run(leaves.tensors, (), recompute), leaves)
                 self.seconds += time.perf_counter() - start
                 return result
         except Unsupported as error:

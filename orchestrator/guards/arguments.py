@@ -19,7 +19,8 @@ class ArgumentGuard:
     def __init__(self, reach: Reach | None = None, box_types: Sequence[type] = ()) -> None:
         self._names = reach.names if reach else set()
         kinds = {*box_types}
-        if reach and any(origins.is_users(code) and bytecode.has(code, "IS_OP") for code in reach.entered.values()):
+        codes = filter(origins.is_users, reach.entered.values()) if reach else ()
+        if (reach and reach.has_tensors_as_keys) or any(bytecode.has(code, "IS_OP") for code in codes):
             kinds |= {Tensor, nn.Parameter}
         self._held = {identity for identity, value in reach.seen.items() if type(value) in kinds} if reach else set()
 

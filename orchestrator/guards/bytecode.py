@@ -27,9 +27,12 @@ class Expression(NamedTuple):
 
 
 class Use(NamedTuple):
-    """One thing that a line does. "update" is an operator such as `+=`, which may change its left side in place."""
+    """One thing that a line does. "update" is an operator such as `+=`, which may change its left side in place.
 
-    action: Literal["read", "call", "write", "update"]
+    "pass on" is a read of a global or an attribute that is not called there and then.
+    """
+
+    action: Literal["read", "call", "write", "update", "pass on"]
     target: Expression
     is_cumulative: bool = False
     """Whether a write stores the result of such an operator, and so differs each time."""
@@ -89,7 +92,8 @@ def may_write(code: CodeType) -> bool:
 
 def may_test_for_int(code: CodeType) -> bool:
     names = code.co_names
-    return ("isinstance" in names or "type" in names) and ("int" in names or "Integral" in names or "Number" in names)
+    asks = "isinstance" in names or "type" in names or has(code, "MATCH_CLASS")
+    return asks and ("int" in names or "Integral" in names or "Number" in names)
 
 
 def may_catch(code: CodeType) -> bool:
@@ -113,7 +117,15 @@ def uses_by_line(code: CodeType) -> dict[int, list[Use]]:
         line = instruction.positions and instruction.positions.lineno
         for use in reader.step(instruction, line):
             found[line or 0].append(use)
+    called = {id(use.target.of) for uses in found.values() for use in uses if use.action == "call"}
+    for uses in found.values():
+        reads = [use.target for use in uses if use.action == "read" and use.target.kind != "variable"]
+        uses += [Use("pass on", target) for target in reads if id(target) not in called]
     return dict(found)
+
+
+def globals_used(code: CodeType) -> set[str]:
+    return {use.target.name for uses in uses_by_line(code).values() for use in uses if use.target.kind == "global"}
 
 
 class _Reader:

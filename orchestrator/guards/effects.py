@@ -67,6 +67,7 @@ class Barrier(Tracker):
         super().__init__(reach)
         self.halt: Halt | None = None
         """The first, kept in case the model catches it and goes on."""
+        self.allows_assigning = True
         self._is_constant = is_constant
         self._writes: dict[tuple[int, Any], Write] = {}
         self._private_tables: dict[int, tuple[nn.Module, _PrivateTable]] = {}
@@ -82,6 +83,8 @@ class Barrier(Tracker):
         self.before_changing(frame, namespace, name)
 
     def before_assigning(self, frame: FrameType, namespace: dict[Any, Any], key: Any, name: str) -> None:
+        if not self.allows_assigning:
+            self.before_changing(frame, namespace, name)
         self._writes.setdefault((id(namespace), key), Write(namespace, key, name, namespace.get(key, ABSENT)))
 
     def before_setting(self, frame: FrameType, module: nn.Module, name: str, value: Any) -> None:

@@ -8,6 +8,7 @@ import collections
 import contextvars
 import functools
 import logging
+import operator
 import re
 import types
 import weakref
@@ -41,7 +42,7 @@ _EVERYTHING = None
 _PURE_FUNCTIONS = {
     **dict.fromkeys(("math", "cmath", "itertools", "_functools", "_abc", "_warnings", "_struct", "_json"), _EVERYTHING),
     "builtins": """
-        abs all any ascii bin callable chr delattr dir divmod format getattr hasattr hash hex id isinstance issubclass
+        abs all any ascii bin callable chr delattr dir divmod format getattr hasattr hash hex isinstance issubclass
         iter len locals max min next oct ord pow repr round setattr sorted sum vars __build_class__
     """,
     "_operator": """
@@ -63,7 +64,7 @@ _PURE_IN_NUMPY = """
 _PURE_CLASS_MODULES = ("builtins", "collections", "functools", "itertools", "types", "typing", "_typing", "numpy", "re")
 _HARMLESS_BASES = {
     *(object, type, tuple, frozenset, slice, property, staticmethod, classmethod, BaseException, type(NotImplemented)),
-    *(*ATOMS, *CONTAINERS, collections.OrderedDict, collections.defaultdict, functools.partial),
+    *(*ATOMS, *CONTAINERS, collections.OrderedDict, collections.defaultdict, functools.partial, operator.itemgetter),
     *(re.Pattern, types.SimpleNamespace, types.MappingProxyType, types.GenericAlias, types.UnionType),
     *(types.MethodType, types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
@@ -112,7 +113,11 @@ def is_pure_class(kind: Any) -> bool:
 def is_pure_function(function: Any) -> bool:
     """Whether a built-in function, or a built-in method with its object, only computes from what it is given."""
     owner, name = function.__self__, function.__name__
-    if owner is not None and not isinstance(owner, ModuleType) and type(owner).__name__ != "PyCapsule":
+    if (
+        owner is not None
+        and not isinstance(owner, ModuleType)
+        and not type(owner).__name__.startswith(("PyCapsule", "pybind11"))
+    ):
         kind: Any = type(owner)
         is_visible = is_pure_class(owner) if isinstance(owner, type) else has_only_visible_state(kind)
         return (is_visible and name not in CHANGING_METHODS | SETTERS) or purity.is_pure_native(function)

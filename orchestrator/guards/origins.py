@@ -24,6 +24,7 @@ _TORCH = f"{Path(torch.__file__).parent}/"
 _NUMPY = f"{Path(np.__file__).parent}/"
 _ALGEBRA = ("/sympy/", "/mpmath/")
 _LOGGING = tuple(f"{_STANDARD_LIBRARY}{name}" for name in ("logging/", "warnings.py", "_py_warnings.py"))
+_IMPORTING = ("<frozen importlib", f"{_STANDARD_LIBRARY}importlib/__init__.py")
 # These modules of Python's keep caches of their own, which change no answer.
 _PURE_MODULES = (
     "abc",
@@ -35,17 +36,22 @@ _PURE_MODULES = (
     "copy",
     "copyreg",
     "importlib",
-    "_weakrefset",
 )
-_TRUSTED_CODE = {*map(id, purity.TRUSTED_CODE)}
+_EXCEPTIONS: dict[int, Origin] = {id(code): "trusted" for code in purity.TRUSTED_CODE}
+_EXCEPTIONS |= {id(code): "torch" for code in purity.FOLLOWED_CODE}
 
 
 def origin_of(code: CodeType) -> Origin:
-    return "trusted" if id(code) in _TRUSTED_CODE else _origin_of_file(code.co_filename)
+    return _EXCEPTIONS.get(id(code)) or _origin_of_file(code.co_filename)
 
 
 def is_users(code: CodeType) -> bool:
     return _origin_of_file(code.co_filename) == "users"
+
+
+def is_installed(code: CodeType) -> bool:
+    """Whether it is a package's code, and not that of the user's own program."""
+    return not is_users(code) or "-packages/" in code.co_filename
 
 
 def is_torchs(function: Any) -> bool:
@@ -84,7 +90,7 @@ def is_called_by_the_model(frame: FrameType) -> bool:
 def is_aside(frame: FrameType) -> bool:
     """Whether a frame begins what is no part of a model, though it runs inside one: an import, a log or a signal."""
     code = frame.f_code
-    if code.co_name == "<module>" or code.co_filename.startswith(_LOGGING) or "<frozen importlib" in code.co_filename:
+    if code.co_name == "<module>" or code.co_filename.startswith(_LOGGING) or code.co_filename.startswith(_IMPORTING):
         return True
     if any(code.co_name in names and code.co_filename.endswith(end) for end, names in purity.SET_UP_FUNCTIONS.items()):
         return True

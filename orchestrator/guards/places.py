@@ -86,7 +86,7 @@ def _items(owner: Any, keys: list[Any]) -> Iterable[Any]:
 
 
 def _results(callee: Expression, arguments: tuple[Expression, ...], frame: FrameType) -> list[Any]:
-    """What a call may return. Only built-in functions and the methods of tensors and dicts can be told."""
+    """What a call may return. Only layers, built-in functions and the methods of tensors and dicts can be told."""
     match callee:
         case Expression("global", "super"):
             return values_of(Expression("variable", frame.f_code.co_varnames[0]), frame)
@@ -96,17 +96,26 @@ def _results(callee: Expression, arguments: tuple[Expression, ...], frame: Frame
             return [_NEW]
         case Expression("global", "type") if len(arguments) == 1:
             return [_attribute(value, "__class__") for value in values_of(arguments[0], frame)]
-        case Expression("attribute", name, of):
-            return [result for owner in values_of(of, frame) for result in _method_results(owner, name)]
-    return [CANNOT_TELL]
+        case Expression("global", "getattr") if len(arguments) == 2 and arguments[1].kind == "constant":
+            return values_of(Expression("attribute", arguments[1].name, arguments[0]), frame)
+    if (called := values_of(callee, frame)) and all(issubclass(type(each), nn.Module) for each in called):
+        return [_NEW]
+    if callee.kind != "attribute":
+        return [CANNOT_TELL]
+    defaults = [value for argument in arguments[1:] for value in values_of(argument, frame)]
+    return [each for owner in values_of(callee.of, frame) for each in _method_results(owner, callee.name, defaults)]
 
 
-def _method_results(owner: Any, name: str) -> list[Any]:
+def _method_results(owner: Any, name: str, defaults: list[Any]) -> list[Any]:
     kind = type(owner)
     if issubclass(kind, Tensor):
         return [owner]
-    if kind is str or (issubclass(kind, ModuleType) and owner.__name__.partition(".")[0] == "torch"):
+    if (
+        kind is str
+        or (owner is _NEW and hasattr(Tensor, name))
+        or (issubclass(kind, ModuleType) and owner.__name__.partition(".")[0] == "torch")
+    ):
         return [_NEW]
     if kind is dict and name in ("get", "setdefault", "pop", "copy"):
-        return [_NEW] if name == "copy" else [*owner.values()]
+        return [_NEW] if name == "copy" else [*owner.values(), *defaults]
     return [CANNOT_TELL]

@@ -12,9 +12,9 @@ import logging
 import os
 import sys
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
-from itertools import chain, filterfalse
+from itertools import filterfalse
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..arguments import tree
 from ..compat import frames, private, purity
 from . import bytecode, natives, origins
 from .natives import ATOMS
@@ -41,7 +42,10 @@ _IMPLICIT_NAMES = (
     "__len__",
     "__enter__",
     "forward",
+    "_value_",
 )
+# A function may be given one of these libraries as an argument, and so use it without naming it.
+_HANDED_AROUND = ("datetime", "numpy.random", "random", "secrets", "time", "uuid")
 _TENSOR_METHODS = vars(Tensor)
 _CachedFunction = type(functools.cache(id))
 # Each call takes the checksum of an array that the forward can read. At this size that takes 0.1 ms.
@@ -65,6 +69,7 @@ class Reach:
         """How often each of those had run when it was last looked at."""
         self.cells: dict[tuple[int, str], list[Any]] = defaultdict(list)
         """By the id of a function's code and a name: the variables that it brought from before the forward."""
+        self.has_arrays = self.has_tensors_as_keys = False
         self._context = contextvars.copy_context()
         self._opened: set[int] = set()
         self._bodies: set[int] = set()
@@ -84,6 +89,28 @@ class Reach:
         """Note what `code` can read. Call this before it first runs."""
         self.entered[id(code)] = code
         names = bytecode.mentioned(code)
+        self._mention(names)
+        for function in self._waiting.pop(id(code), ()):
+            self._note_function(function)
+        # To tell globals from attributes takes decoding. That pays only in a script, whose globals keep changing.
+        is_exact = not origins.is_installed(code)
+        for name in sorted(bytecode.globals_used(code)) if is_exact else code.co_names:
+            if name in namespace:
+                self._note_slot(namespace, name)
+                continue
+            if is_exact:
+                self.notes.slots[id(namespace), name] = (namespace, name, None)  # It may yet be defined.
+            if name in vars(builtins):
+                self._note_slot(vars(builtins), name)
+        for name in code.co_names if bytecode.has(code, "IMPORT_NAME") else ():
+            for module in (name, f"{namespace.get('__package__')}.{name}".rstrip(".")):
+                self._hold(sys.modules.get(module), name)
+        for name in sorted(self._libraries.keys() & {*names, *code.co_freevars, *code.co_varnames}):
+            for library in self._libraries[name][:]:
+                self._note_library(library, names)
+
+    def _mention(self, names: set[str]) -> None:
+        """Note what these names lead to, in all that has been seen so far and will be."""
         if new := names - self.names:
             self.names |= new
             for owner in [owner for owner in self._namespaces if not owner.keys().isdisjoint(new)]:
@@ -92,19 +119,11 @@ class Reach:
             for name in sorted(filter(self._waiting.__contains__, new)):
                 for value in self._waiting.pop(name):
                     self._hold(value, name)
-        for function in self._waiting.pop(id(code), ()):
-            self._note_function(function)
-        for name in code.co_names:
-            if name in namespace:
-                self._note_slot(namespace, name)
-            elif name in vars(builtins):
-                self._hold(vars(builtins)[name], name)
-        for name in code.co_names if bytecode.has(code, "IMPORT_NAME") else ():
-            for module in (name, f"{namespace.get('__package__')}.{name}".rstrip(".")):
-                self._hold(sys.modules.get(module), name)
-        for name in sorted(self._libraries.keys() & {*names, *code.co_freevars, *code.co_varnames}):
-            for library in self._libraries[name][:]:
-                self._note_library(library, names)
+
+    def hold_result(self, value: Any) -> None:
+        """Note what an import or a cached function has just given. A tensor is known by the calls that made it."""
+        if not issubclass(type(value), Tensor):
+            self._visit(value)
 
     def hold_variables(self, frame: FrameType) -> None:
         """A function can run without having been reached, as one that torch keeps for a hook does.
@@ -166,7 +185,9 @@ class Reach:
     def note_caches(self) -> None:
         """Call this last. A cached function may be run once for each key, so its filling is no change."""
         for function in self.cached_functions.values():
-            table, _ = purity.cache_of(function)
+            table, held = purity.cache_of(function)
+            for tensor in (each for each in held if type(each) is Tensor):  # The executable may make its own copy.
+                self.notes.note_reading(functools.partial(purity.version_of, tensor))
             self.notes.containers.append((table, table.copy()))
 
     def _hold(self, value: Any, name: str) -> None:
@@ -196,6 +217,8 @@ class Reach:
         kind: Any = type(value)
         if value is frames.ENVIRONMENT:  # It is noted variable by variable, since programs set unrelated ones.
             return None
+        if purity.is_switch(value) or (issubclass(kind, defaultdict) and value.default_factory):
+            return value  # Even a read of a defaultdict may add to it.
         if issubclass(kind, Tensor):
             self._note_attributes(value, [*vars(value)], with_class=False)
         elif issubclass(kind, nn.Module):
@@ -209,8 +232,12 @@ class Reach:
             return None if natives.is_pure_class(value) else value
         elif issubclass(kind, ModuleType):
             self._visit(kind)
+            namespace = vars(value)
             if not origins.is_library(value):
-                self._note_namespace(vars(value))
+                self.notes.classes[id(namespace)] = MappingProxyType(namespace)  # It may gain a name.
+                self._note_namespace(namespace)
+            elif value.__name__ in _HANDED_AROUND:
+                self._note_namespace(namespace)
         elif natives.is_machinery(kind):
             self._note_machinery(value)
         elif natives.has_only_visible_state(kind):
@@ -224,6 +251,7 @@ class Reach:
         kind: Any = type(value)
         if kind is np.ndarray and value.nbytes <= _LARGEST_ARRAY and value.flags.forc and not value.dtype.hasobject:
             self.notes.note_array(value)
+            self.has_arrays = True
             return None
         if kind is contextvars.ContextVar:
             held = self._context.run(_value_of, value)
@@ -242,6 +270,7 @@ class Reach:
         self._visit(own_attributes(value).get("__wrapped__"))
         while isinstance(value, logging.Logger):  # A forward may do more where the level is DEBUG.
             self._note_field(value, "level")
+            self._note_field(logging.root.manager, "disable")
             value = value.parent
 
     def _note_module(self, module: nn.Module) -> None:
@@ -261,13 +290,16 @@ class Reach:
         kind: Any = type(value)
         if issubclass(kind, natives.CONTAINERS):
             self.notes.containers.append((value, dict(dict.items(value)) if issubclass(kind, dict) else [*value]))
-        if hasattr(kind, "__dict__") and kind.__dictoffset__ and kind is not MethodType:
+        if issubclass(kind, OrderedDict):  # It keeps an order of its own, which `move_to_end` changes.
+            self.notes.note_reading(lambda: [*map(id, OrderedDict.__iter__(value))])
+        if issubclass(kind, (dict, set)):
+            self.has_tensors_as_keys |= any(issubclass(type(key), Tensor) for key in [*value])
+        if kind.__dictoffset__ and kind is not MethodType:
             self._note_attributes(value, [*own_attributes(value)])
             if type(kind.__getattribute__) is FunctionType:  # It may answer to one name with another's value.
                 self.open_up(value)
-        for slot in chain.from_iterable(vars(base).get("__slots__", ()) for base in kind.__mro__):
-            if not slot.startswith("__"):
-                self._hold(self._note_field(value, slot), slot)
+        for slot in tree.slot_names(kind):
+            self._hold(self._note_field(value, slot), slot)
         self._visit(kind)
         return self._visit_all(_parts(value))
 
@@ -292,7 +324,11 @@ class Reach:
             namespace = vars(kind)
             self.notes.classes[id(namespace)] = namespace
             self._note_namespace(namespace)
-            self._visit_all(kind.__bases__)
+            for name, method in [*namespace.items()]:  # Python calls these without their names appearing in any code.
+                if type(method) is FunctionType and name.startswith("__") and origins.is_users(method.__code__):
+                    self._note_slot(namespace, name)
+            self._visit_all((*kind.__bases__, type(kind)))
+            self._mention({*namespace.get("__match_args__", ())})
 
     def _note_namespace(self, namespace: Any) -> None:
         self._namespaces.append(namespace)
@@ -308,7 +344,8 @@ class Reach:
         """A library has thousands of names, so only those in the code that names the library are noted: `F.relu`."""
         namespace = vars(library)
         for name in sorted(namespace.keys() & names):
-            if (library, name) == (sys, "modules"):  # It changes with each import, and is read to ask for one.
+            if namespace[name] is sys.modules:  # It changes with each import, and leads everywhere.
+                self.opaque[name][id(sys.modules)] = sys.modules
                 continue
             self._note_slot(namespace, name)
             if isinstance(inner := namespace[name], ModuleType) and origins.is_library(inner) and depth < 3:
@@ -321,7 +358,7 @@ class Reach:
             self._note_function(function)
         elif origins.origin_of(code) != "skipped":
             self._waiting[id(code)].append(function)
-        elif purity.changes_the_process(function) or (
+        elif purity.depends_on_the_process(function) or (
             str(function.__module__).startswith("numpy") and not natives.is_pure_in_numpy(function)
         ):
             return function
@@ -338,15 +375,17 @@ class Reach:
             self._visit(keywords := self._note_field(function, "__kwdefaults__"))
             for name, value in (*defaults, *(keywords or {}).items()):
                 self._hold(value, name)
-            if vars(function).keys() - {"__wrapped__"}:
-                self._note_attributes(function, [*vars(function)])
+            self._note_attributes(function, [*vars(function)], with_class=False)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.cells[id(code), name].append(cell)
             self._hold(self._note_field(cell, "cell_contents"), name)
 
     def _note_field(self, owner: Any, field: str) -> Any:
         value = read_field(owner, field)
-        self.notes.fields.append((owner, field, value))
+        if value is ABSENT:
+            self.notes.polls.append((functools.partial(read_field, owner, field), ABSENT))
+        else:
+            self.notes.fields.append((owner, field, value))
         return value
 
 

@@ -1,10 +1,11 @@
-"""A real call of a model, after which whatever it changed in Python's objects and in buffers is put back.
+"""A real call of a model, after which whatever it changed in Python's objects and in tensors is put back.
 
 What it does through anything opaque, such as a file or a queue, cannot be undone.
 """
 
 import contextlib
 import random
+from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -13,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..compat import private, purity
-from ..compat.draws import BeforeEachDraw
+from ..compat import private
+from ..compat.operators import BeforeEachEffect
 from . import natives
 from .effects import Write
-from .places import own_attributes
+from .places import CANNOT_TELL, own_attributes
 from .reach import Reach
 from .snapshot import ABSENT
 from .tracker import Tracker
@@ -26,11 +27,8 @@ from .tracker import Tracker
 @contextlib.contextmanager
 def rehearsing(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        reach = Reach(model, ())
-        for tensor in [each for each in reach.seen.values() if type(each) is Tensor and each.layout == torch.strided]:
-            undo.callback(_restore_tensor, tensor, purity.version_of(tensor), tensor.detach().clone())
-        rehearsal = _Rehearsal(reach, undo)
-        with BeforeEachDraw(rehearsal.before_drawing), rehearsal.following():
+        rehearsal = _Rehearsal(Reach(model, ()), undo)
+        with BeforeEachEffect(rehearsal.before_drawing, rehearsal.before_writing), rehearsal.following():
             yield
 
 
@@ -41,14 +39,28 @@ class _Rehearsal(Tracker):
         super().__init__(reach)
         self._undo = undo
         self._saved: set[Any] = set()
+        self._held: dict[int, Tensor] = {}  # By address, the tensors that were there before.
+        self._seen_count = 0
 
     def before_drawing(self) -> None:
         if self._is_first("torch"):
             self._undo.callback(torch.set_rng_state, torch.get_rng_state())
 
+    def before_writing(self, tensor: Tensor) -> None:
+        if self._seen_count != len(self.reach.seen):
+            self._seen_count = len(self.reach.seen)
+            tensors = [each for each in self.reach.seen.values() if type(each) in (Tensor, nn.Parameter)]
+            self._held = {_address(each): each for each in tensors}
+        if (address := _address(tensor)) and address in self._held and self._is_first(("memory", address)):
+            memory = self._held[address].untyped_storage()
+            self._undo.callback(memory.copy_, memory.clone())
+
     def before_opaque(self, frame: FrameType, name: str, found: Any) -> None:
         owner = getattr(found, "__self__", found)
-        if isinstance(owner, random.Random) and self._is_first(id(owner)):
+        if isinstance(found, defaultdict):
+            for container in (found, *found.values()):
+                self.before_changing(frame, container, name)
+        elif isinstance(owner, random.Random) and self._is_first(id(owner)):
             self._undo.callback(owner.setstate, owner.getstate())
         elif type(owner).__module__.startswith("numpy.random") and self._is_first("numpy"):
             self._undo.callback(np.random.set_state, np.random.get_state())
@@ -69,7 +81,12 @@ class _Rehearsal(Tracker):
     def before_changing(self, frame: FrameType, target: Any, name: str) -> None:
         if not self._is_first(id(target)):
             return
-        if isinstance(target, np.ndarray):
+        if target is CANNOT_TELL:
+            for container, before in self.reach.notes.containers:  # Another thread's write may be undone here.
+                self._undo.callback(_refill_if_changed, container, before)
+        elif isinstance(target, Tensor):
+            self._undo.callback(setattr, target, "data", target.data)
+        elif isinstance(target, np.ndarray):
             self._undo.callback(np.copyto, target, target.copy())
         elif isinstance(target, type) and name in vars(target):
             self._undo.callback(setattr, target, name, vars(target)[name])
@@ -83,10 +100,13 @@ class _Rehearsal(Tracker):
         return is_first
 
 
-def _restore_tensor(tensor: Tensor, version: int, before: Tensor) -> None:
-    """BatchNorm updates its statistics without raising their version, so the values are compared too."""
-    if not tensor.is_meta and (purity.version_of(tensor) != version or not torch.equal(tensor, before)):
-        tensor.data.copy_(before)
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+def _refill_if_changed(container: Any, old: Any) -> None:
+    if len(container) != len(old):
+        _refill(container, old)
 
 
 def _refill(container: Any, old: Any) -> None:

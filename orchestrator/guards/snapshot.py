@@ -33,7 +33,7 @@ class Notes:
         self.slots: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         """One name in the namespace of a class or a Python module."""
         self.classes: dict[int, Any] = {}
-        """The namespaces of classes, by their ids."""
+        """The namespaces of classes and of the user's Python modules, by their ids."""
         self.fields: list[tuple[Any, str, Any]] = []
         """What `getattr` reaches in no dict: a closure's cell, a slot, a function's defaults."""
         self.polls: list[tuple[Callable[[], Any], Any]] = []
@@ -75,7 +75,7 @@ class Snapshot:
     def __init__(self, notes: Notes) -> None:
         self._dicts = _Dicts(notes)
         sequences = [(now, old) for now, old in notes.containers if not isinstance(now, dict)]
-        fields = [field for field in notes.fields if field[2] is not ABSENT]
+        fields = notes.fields
         self._sequences, self._lengths = [now for now, _ in sequences], [len(old) for _, old in sequences]
         self._owners, self._fields = [field[0] for field in fields], [field[1] for field in fields]
         self._values = [*chain.from_iterable(old for _, old in sequences), *(field[2] for field in fields)]

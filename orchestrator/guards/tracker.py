@@ -127,7 +127,11 @@ class Tracker:
         return self._on_line if follows else None
 
     def _on_aside(self, frame: FrameType, event: str, arg: Any) -> Any:
-        self._is_aside = event != "return"
+        if event == "return":  # What it has set up is shared from now on.
+            if frame.f_back and origins.is_called_by_the_model(frame.f_back):
+                self.reach.hold_result(arg)
+                self._look_back(None)
+            self._is_aside = False
         return self._on_aside
 
     def _fills_a_cache(self, code: CodeType) -> bool:
@@ -139,6 +143,8 @@ class Tracker:
         return bool(facts.misses > before and facts.maxsize != 0)
 
     def _is_notable(self, code: CodeType) -> bool:
+        if self.reach.has_arrays and "out" in bytecode.mentioned(code):
+            return True
         if bytecode.may_write(code) or not _NOTABLE_NAMES.isdisjoint(code.co_names):
             return True
         return not self._opaque_names.isdisjoint((*code.co_names, *code.co_freevars, *code.co_varnames))
@@ -171,6 +177,8 @@ class Tracker:
                     self._examine_method(frame, target)
             elif use.action == "call":
                 self._examine_call(frame, target)
+            elif use.action == "pass on":
+                self._examine_passing_on(frame, target)
             elif use.action == "write":
                 self._examine_write(frame, use)
             else:
@@ -191,15 +199,28 @@ class Tracker:
             if name in natives.LOOKUPS:
                 self._open_up(frame, owner)
             elif owner is CANNOT_TELL:
-                if not hasattr(Tensor, name) and not hasattr(str, name):  # It is most likely what a layer returned.
+                if not hasattr(str, name) or name in natives.SETTERS:
                     self.before_changing(frame, owner, _name_of(method.of))
             elif self._is_shared(owner) and _is_changed_by(owner, name):
                 self.before_changing(frame, owner, _name_of(method.of))
+
+    def _examine_passing_on(self, frame: FrameType, function: Expression) -> None:
+        """Where `getattr` or `list.append` is handed on, as to `reduce`, its first argument cannot be told."""
+        if function.kind == "global" and function.name in ("getattr", "setattr", "delattr", "vars"):
+            self.before_opaque(frame, function.name, frame.f_builtins[function.name])
+        elif function.kind == "attribute" and function.name in natives.CHANGING_METHODS | natives.SETTERS:
+            owners = values_of(function.of, frame)
+            if any(owner in (object, *natives.CONTAINERS) for owner in owners if type(owner) is type):
+                self.before_changing(frame, CANNOT_TELL, _name_of(function.of))
 
     def _examine_call(self, frame: FrameType, call: Expression) -> None:
         """Some functions work on their first argument, as `setattr(owner, ...)` and `list.append(owner, ...)` do."""
         assert call.of
         name = call.of.name
+        if self.reach.has_arrays and "out" in bytecode.mentioned(frame.f_code):  # NumPy writes to its `out`.
+            for value in (value for argument in call.arguments for value in values_of(argument, frame)):
+                if type(value) is np.ndarray and self._is_shared(value):
+                    self.before_changing(frame, value, "out")
         if call.of.kind not in ("global", "attribute") or name not in _NOTABLE_NAMES or not call.arguments:
             return
         if call.of.kind == "attribute" and not any(isinstance(each, type) for each in values_of(call.of.of, frame)):
@@ -267,7 +288,10 @@ def _entry_of(target: Expression, owner: Any, frame: FrameType) -> tuple[dict[An
     if target.kind == "item":
         return (owner if type(owner) is dict else None), values_of(target.name, frame)
     attributes = own_attributes(owner)
-    is_plain = not isinstance(owner, type) and type(owner).__dictoffset__ and not _is_slot(owner, target.name)
+    kind = type(owner)
+    # A class may store its attributes elsewhere, as a dict that answers to `d.key` does.
+    has_own_way = issubclass(kind, (type, dict)) or not kind.__dictoffset__
+    is_plain = not has_own_way and not _is_slot(owner, target.name)
     return (attributes if is_plain and owner is not CANNOT_TELL else None), [target.name]
 
 

@@ -132,7 +132,7 @@ def test_what_autograd_refuses_is_refused():
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
     with pytest.raises(orchestrator.UsageError, match="differentiated again"):
-        torch.autograd.grad(fast(x).sum(), x, create_graph=True)
+        torch.autograd.grad(orchestrator.compile(nn.Dropout())(x).sum(), x, create_graph=True)
 
 
 def test_a_change_to_only_a_backward_is_noticed():

@@ -15,7 +15,9 @@ from support.splitting import around, assert_acts_alike, one_cache, one_cache_fo
 from torch import nn
 
 import orchestrator
+from orchestrator.cache.store import Cache
 from orchestrator.dispatch import part
+from orchestrator.timing.read import read_events
 
 SPLIT = {"": "plain", "body": "compiled"}
 shares_a_cache = pytest.mark.usefixtures("one_cache")
@@ -72,6 +74,10 @@ def test_values_and_shapes_that_depend_on_data(function):
         return [module(rows(seed=seed)) for seed in range(4)]
 
     assert parts(assert_acts_alike(lambda: (around(function), None), story)) == SPLIT
+    logs = Cache().logs
+    before = sum(event.phase == "trace" for event in read_events(logs))
+    story(orchestrator.compile(around(function), on_miss="error"), None, None)
+    assert sum(event.phase == "trace" for event in read_events(logs)) == before
 
 
 @shares_a_cache
@@ -112,6 +118,7 @@ FIRST, SENTINEL = Mode(), rows()
         (lambda self, x, mode: self.body(x) * {FIRST: 3}.get(mode, 2), lambda: [(rows(), FIRST), (rows(), Mode())]),
         (lambda self, x: self.body(x) * (2 + bool(x.storage_offset())), lambda: [(rows(),), (rows(4)[1:],)]),
         (lambda self, x: self.body(x) * (2 + (x._base is None)), lambda: [(rows(),), (rows(4)[1:],)]),
+        (lambda self, x: self.body(x) * {torch.Tensor: 3}[type(x)], lambda: [(rows(),)]),
         (lambda self, x: self.body(x) * (2 + torch.compiler.is_compiling()), lambda: [(rows(),)]),
         (lambda self, x: self.body(x) * (2 + torch.compiler.is_exporting()), lambda: [(rows(),)]),
         (lambda self, x: self.body(x) * (2 + (x.device.type == "cpu")), lambda: [(rows(),)]),

@@ -44,6 +44,11 @@ def clip_by_value(self, x, total):
     return y * y
 
 
+def forces(self, x, total):
+    x = x.requires_grad_() if total.requires_grad_().dim() else x
+    return torch.autograd.grad(self.body(self.body(x)).sum(), x, create_graph=True)[0].square()
+
+
 def with_weight_norm():
     with pytest.warns(FutureWarning):
         return nn.utils.weight_norm(nn.Linear(4, 4))
@@ -57,6 +62,7 @@ def with_weight_norm():
         keep_a_gradient,
         retain_a_gradient,
         clip_by_value,
+        forces,
         lambda self, x, total: self.body(x) * (2 if x.sum() > 0 else 3),
         lambda self, x, total: (self.body(x), total[1:])[1].add_(self.body(x)[1:]),
         lambda self, x, total: self.body(x) + checkpoint(self.body, x * x.sum().item(), use_reentrant=False),
@@ -108,6 +114,31 @@ def test_the_gradient_of_an_inner_output_is_an_error_and_the_others_work(ask):
         loss /= 2
         gradients.append(torch.autograd.grad(loss + hidden.sum(), [*model.parameters()]))
     torch.testing.assert_close(*gradients)
+
+
+def test_a_plain_forward_gets_the_gradient_of_its_childs_inner_output():
+    def saliency(self, x):
+        loss, hidden = self.inner(x * x.max().item())
+        return torch.autograd.grad(loss, hidden)[0]
+
+    inner = around(lambda self, x: ((hidden := self.body(x)).sin().sum(), hidden))
+    assert_acts_alike(lambda: (around(saliency, inner=inner), None), lambda module, *_: [module(rows())])
+
+
+def test_a_vectorised_jacobian():
+    model = around(lambda self, x: self.body(x))
+    found = torch.autograd.functional.jacobian(orchestrator.compile(model), rows(), vectorize=True)
+    torch.testing.assert_close(found, torch.autograd.functional.jacobian(model, rows()))
+
+
+def test_hooks_on_saved_tensors_inside_a_forward_run():
+    def function(self, x):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor * 0):
+            return self.body(x)
+
+    model = around(function)
+    orchestrator.compile(model)(rows()).sum().backward()
+    assert not model.body[0].weight.grad.any()
 
 
 def test_a_second_backward_through_one_call_says_what_it_needs():

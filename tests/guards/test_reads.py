@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import enum
 import functools
+import importlib
 import io
 import itertools
 import logging
@@ -29,6 +30,7 @@ from support.models import check
 from support.splitting import around, one_cache, one_cache_folder, parts, rows  # noqa: F401
 
 import orchestrator
+from orchestrator.dispatch import engine
 
 pytestmark = pytest.mark.usefixtures("one_cache")
 SETTINGS = {"factor": 2}
@@ -163,6 +165,61 @@ def something_opaque_on_a_line_that_does_not_run(patch):
     return read, lambda model: setattr(model, "factor", 3), {"factor": 2}
 
 
+@story(stays_whole=True)
+def a_module_that_gains_a_name(patch):
+    module = types.ModuleType("settings")
+    return lambda self: getattr(module, "factor", 2), setting(module), {}
+
+
+@story(stays_whole=True)
+def a_module_imported_by_a_call(patch):
+    patch.setitem(sys.modules, "story_settings", module := types.ModuleType("story_settings"))
+    module.factor = 2
+    return lambda self: importlib.import_module("story_settings").factor, setting(module), {}
+
+
+@story(stays_whole=True)
+def a_function_that_gains_an_attribute(patch):
+    def read(self):
+        return getattr(read, "factor", 2)
+
+    return read, setting(read), {}
+
+
+@story(stays_whole=True)
+def a_slot_that_was_unset(patch):
+    slotted = type("Slotted", (), {"__slots__": ("factor",)})()
+    return lambda self: getattr(slotted, "factor", 2), setting(slotted), {}
+
+
+@story(stays_whole=True)
+def a_metaclass(patch):
+    kind = type("Meta", (type,), {"factor": 2})("Kind", (), {})
+    return lambda self: kind.factor, setting(type(kind)), {}
+
+
+@story(stays_whole=True)
+def the_order_of_an_ordered_dict(patch):
+    factors = collections.OrderedDict(first=2, second=3)
+    return lambda self: next(iter(factors.values())), lambda model: factors.move_to_end("first"), {}
+
+
+@story(stays_whole=False)
+def a_dotted_path(patch):
+    holder = Holder()
+    return (
+        lambda self: functools.reduce(getattr, "HELD.factor".lower().split("."), self),
+        setting(holder),
+        {"held": holder},
+    )
+
+
+@story(stays_whole=True)
+def a_weak_set(patch):
+    members = weakref.WeakSet()
+    return lambda self: 2 + (self in members), members.add, {}
+
+
 @story(stays_whole=False)
 def a_thread_local(patch):
     local = threading.local()
@@ -260,6 +317,7 @@ def test_a_change_shows_in_the_next_call(name, monkeypatch):
         lambda: random.uniform(0, 1),
         random.SystemRandom().random,
         lambda: np.random.rand(),
+        lambda: (lambda library: library.rand())(np.random),
         functools.partial(next, itertools.count()),
         lambda: os.urandom(2)[0] + os.urandom(1)[0] / 256,
         functools.partial(lambda source: next(source), (number for number in range(99))),
@@ -269,6 +327,23 @@ def test_what_differs_on_each_call_is_not_frozen(draw):
     fast = orchestrator.compile(around(lambda self, x: (self.body(x), draw())))
     assert len({fast(rows())[1] for _ in range(6)}) > 2
     assert parts(fast) == {"": "plain", "body": "compiled"}
+
+
+def test_the_class_of_an_argument(monkeypatch):
+    model, x = around(lambda self, x, holder: self.body(x) * holder.factor), rows()
+    fast = orchestrator.compile(model)
+    check(fast, model, x, Holder())
+    monkeypatch.setattr(Holder, "factor", 3)
+    check(fast, model, x, Holder())
+
+
+def test_a_global_with_the_name_of_an_attribute_costs_no_replay(monkeypatch):
+    model = around(lambda self, x: self.body(x) * 2)
+    monkeypatch.setitem(globals(), "body", 1000)
+    check(fast := orchestrator.compile(model), model, rows())
+    monkeypatch.setitem(globals(), "body", 2000)
+    monkeypatch.delattr(engine, "acquire")
+    check(fast, model, rows())
 
 
 def test_what_one_of_torchs_own_functions_calls(monkeypatch):

@@ -28,6 +28,10 @@ pytestmark = pytest.mark.usefixtures("one_cache")
 # Each is the body of a forward, with `y` computed and `s` some state. Those in UNDOABLE touch only Python's objects.
 UNDOABLE = [
     "s.count += 1",
+    "self.body[0].bias.data.sub_(float(y.mean()))",
+    "s.groups['all'].append(y)",
+    "same(s).items.append(1)",
+    "self.body[0].bias.data = self.body[0].bias + 1",
     "s.count = s.count + 1",
     "self.count += 1",
     "setattr(s, 'count', s.count + 1)",
@@ -60,6 +64,13 @@ UNDOABLE = [
 ]
 OTHERS = [
     "s.push(1)",
+    "s.table.get('none', s.items).append(1)",
+    "s.dotted.count = s.dotted.count + 1",
+    "same(s.seen).add(len(s.seen))",
+    "list.append(*(s.items, 1))",
+    "setattr(*(s, 'count', s.count + 1))",
+    "np.add(s.array, 1, out=s.array)",
+    "kept = s.made_once()\nkept.append(1)",
     "[each.append(1) for each in (s.items,)]",
     "for each in [s.items]: each.append(1)",
     "operator.setitem(s.table, len(s.table), 1)",
@@ -67,11 +78,9 @@ OTHERS = [
     "s.jobs.put(1)",
     "print('hello', file=s.file)",
     "s.variable.set(s.variable.get() + 1)",
-    "same(s).items.append(1)",
     "same(s).count += 1",
     "s.items.append(next(s.numbers))",
     "os.environ['WRITTEN'] = os.environ['WRITTEN'] + '1'",
-    "self.body[0].bias.data = self.body[0].bias + 1",
     "self.body[0].bias.requires_grad_(not self.body[0].bias.requires_grad)",
     "torch.manual_seed(5)",
 ]
@@ -105,7 +114,17 @@ def make(body):
     vars(state).update(count=0, table={}, tally=collections.Counter(), items=[], recent=collections.deque())
     vars(state).update(seen=set(), array=np.zeros(2), jobs=queue.Queue(), file=io.StringIO(), push=state.items.append)
     vars(state).update(variable=contextvars.ContextVar("count", default=0), numbers=iter(range(9)))
-    names = {"s": state, "contextlib": contextlib, "heapq": heapq, "operator": operator, "os": os, "torch": torch}
+    dotted = type("Dotted", (dict,), {"__getattr__": dict.get, "__setattr__": dict.__setitem__})(count=0)
+    vars(state).update(groups=collections.defaultdict(list), dotted=dotted, made_once=functools.cache(lambda: []))
+    names = {
+        "s": state,
+        "np": np,
+        "contextlib": contextlib,
+        "heapq": heapq,
+        "operator": operator,
+        "os": os,
+        "torch": torch,
+    }
     exec(PROGRAM.format(body="\n".join(f"    {line}" for line in body.splitlines())), names)
     os.environ["WRITTEN"] = "1"
     return around(names["forward"], count=0, last=None), names
@@ -115,6 +134,7 @@ def state_of(model, names):
     s, bias = names["s"], model.body[0].bias
     counts = [s.count, s.total, model.count, names["COUNT"], names["bump"](0), s.variable.get(), s.jobs.qsize()]
     counts += [len(s.file.getvalue()), len(os.environ["WRITTEN"]), bias.requires_grad, torch.initial_seed()]
+    counts += [dict(s.groups), s.dotted.count, [*s.made_once()]]
     return [*counts, dict(s.table), dict(s.tally), [*s.items], [*s.recent], len(s.seen), s.array.copy(), bias.clone()]
 
 
@@ -156,6 +176,19 @@ def test_writes_to_what_the_forward_made_or_puts_back_keep_it_whole(body, monkey
     fast = orchestrator.compile(model)
     check(fast, model, rows())
     assert parts(fast) == {"": "compiled"}
+
+
+def test_a_hook_that_removes_itself_runs_once():
+    def make():
+        def once(module, args, output):
+            handle.remove()
+            return output * 2
+
+        model = around(lambda self, x: self.body(x))
+        handle = model.register_forward_hook(once)
+        return model, None
+
+    assert_acts_alike(make, lambda module, model, _: [module(rows()) for _ in range(3)])
 
 
 def test_a_constant_that_the_forward_assigns_is_assigned_by_each_call():
