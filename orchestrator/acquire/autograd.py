@@ -64,8 +64,10 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() or any(map(is_batched, given)):
-            return None, None, None, *_plain_gradients(ctx, given, torch.is_grad_enabled())
+        if any(map(is_batched, given)):
+            raise UsageError("a compiled backward takes no batched gradients; use the plain model, or vectorize=False")
+        if torch.is_grad_enabled():
+            return None, None, None, *_plain_gradients(ctx, given)
         details = ctx.executable.details
         saved = [*map(with_strides, _saved_tensors(ctx), ctx.strides)]  # A hook may have packed them.
         tangents, reached = [], set()
@@ -82,9 +84,8 @@ class _Differentiable(torch.autograd.Function):
         return None, None, None, *(gradient if index in reached else None for (index, _), gradient in gradients)
 
 
-@torch.enable_grad()
-def _plain_gradients(ctx: Any, given: Sequence[Tensor | None], create_graph: bool) -> Sequence[Tensor | None]:
-    """For `create_graph=True`, and for batched gradients.
+def _plain_gradients(ctx: Any, given: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """For `create_graph=True`.
 
     Views stand for the inputs, since otherwise a weight that has also made an input would count twice.
     """
@@ -93,9 +94,7 @@ def _plain_gradients(ctx: Any, given: Sequence[Tensor | None], create_graph: boo
     used = [at for at in ctx.outputs if given[at] is not None]
     if outputs:
         tangents: Any = [given[at] for at in used]
-        found = torch.autograd.grad(
-            [outputs[at] for at in used], views, tangents, create_graph=create_graph, allow_unused=True
-        )
+        found = torch.autograd.grad([outputs[at] for at in used], views, tangents, create_graph=True, allow_unused=True)
         details = ctx.executable.details
         reached = {index for at in used for index in details.reaches[details.differentiable.index(at)]}
         if all(

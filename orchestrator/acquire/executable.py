@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arguments.layouts import made_dense
 from ..cache import targets
 from ..cache.store import Entry
 from ..compat import private
@@ -52,9 +53,11 @@ class Executable:
         outputs = (
             differentiable_outputs(self, tensors, recompute) if "backward" in self._libraries else self.forward(tensors)
         )
-        if self._returns is None:
-            return outputs
-        return [*map((outputs + tensors).__getitem__, self._returns)]
+        if self._returns is not None:
+            outputs = [*map((outputs + tensors).__getitem__, self._returns)]
+        for at, order in self.details.axis_orders:  # The check has seen eager lay these out otherwise than the trace.
+            outputs[at] = made_dense(outputs[at], order)
+        return outputs
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         results = self.run("forward", tensors) if self._libraries else []

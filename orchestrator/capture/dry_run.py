@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import tree
-from ..compat import compiling, encoders, private, purity
+from ..compat import attention, compiling, encoders, private, purity
 from ..errors import Obstacle
 from ..guards import natives
 from ..guards.effects import Barrier, Halt, Write
@@ -61,6 +61,7 @@ def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor]) -> DryRu
         interrupts.held(),
         compiling.as_compiling(),
         encoders.as_in_eager(),
+        attention.masks_as_in_eager(),
         torch.inference_mode(False),
         torch.set_grad_enabled(gradients),
     ):

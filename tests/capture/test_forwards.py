@@ -63,3 +63,10 @@ def test_a_custom_operator_runs_its_present_body():
     fast = checked(model, torch.randn(3))
     offset[0] = 5
     check(fast, model, torch.randn(3))
+
+
+def test_attention_has_eagers_strides_and_eagers_nan_for_a_row_that_is_all_masked():
+    model, x = nn.MultiheadAttention(8, 2, batch_first=True).eval(), torch.randn(2, 3, 8)
+    padding = torch.tensor([[False, False, True], [True, True, True]])
+    found = check(orchestrator.compile(model, fullgraph=True), model, x, x, x, key_padding_mask=padding)
+    assert found[0].stride() == model(x, x, x, key_padding_mask=padding)[0].stride()

@@ -125,10 +125,10 @@ def test_a_plain_forward_gets_the_gradient_of_its_childs_inner_output():
     assert_acts_alike(lambda: (around(saliency, inner=inner), None), lambda module, *_: [module(rows())])
 
 
-def test_a_vectorised_jacobian():
-    model = around(lambda self, x: self.body(x))
-    found = torch.autograd.functional.jacobian(orchestrator.compile(model), rows(), vectorize=True)
-    torch.testing.assert_close(found, torch.autograd.functional.jacobian(model, rows()))
+def test_batched_gradients_are_an_error():
+    fast = orchestrator.compile(around(lambda self, x: self.body(x)))
+    with pytest.raises(orchestrator.UsageError, match="batched gradients"):
+        torch.autograd.functional.jacobian(fast, rows(), vectorize=True)
 
 
 def test_hooks_on_saved_tensors_inside_a_forward_run():
