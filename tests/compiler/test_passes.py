@@ -16,6 +16,7 @@ from orchestrator.compiler.passes.setting import Setting
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the passes are for x86")
+TARGET = "x86-64-v3" if "x86-64-v3" in targets.this_host().levels else "native"
 AVX2 = Setting(has_16_bit_products=False, has_gradients=False, is_decoding=False)
 
 
@@ -123,8 +124,7 @@ class Decoder(nn.Module):
 @pytest.mark.parametrize("axes", [{0: "batch"}, {0: "batch", 1: "length"}])
 def test_one_library_serves_every_number_of_rows(inference, axes):
     model = Decoder()
-    target = "x86-64-v3" if "x86-64-v3" in targets.this_host().levels else "native"
-    fast = orchestrator.compile(model, dynamic={"ids": axes}, target=target)
+    fast = orchestrator.compile(model, dynamic={"ids": axes}, target=TARGET)
     for batch, length in [(1, 3), (1, 1), (2, 5), (500, 2)]:
         ids = torch.randint(50, (batch, length if 1 in axes else 1))
         for found, expected, tolerance in zip(fast(ids), model(ids), (1e-4, 2e-2), strict=True):
@@ -137,7 +137,8 @@ def test_one_library_convolves_every_batch(inference):
     model = nn.Sequential(*layers).eval()
     model[1].running_mean.normal_(), model[1].running_var.uniform_(0.5, 2)
     fast = orchestrator.compile(model, dynamic={"input": {0: "batch"}})
-    for batch in (2, 1, 9):
+    # Before 2.13, torch's choice of a kernel for any convolution bounds the batch.
+    for batch in (2, 1, 20) if torch.__version__ >= "2.13" else (2, 9):
         x = torch.randn(batch, 96, 5, 6)
         torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4, check_stride=True)
     built_with_passes(fast)
@@ -145,8 +146,7 @@ def test_one_library_convolves_every_batch(inference):
 
 def test_gradients_under_autocast(training):
     model = nn.Sequential(nn.Linear(128, 192), nn.GELU(), nn.Linear(192, 128))
-    target = "x86-64-v3" if "x86-64-v3" in targets.this_host().levels else "native"
-    fast, x = orchestrator.compile(model, target=target), torch.randn(6, 128, requires_grad=True)
+    fast, x = orchestrator.compile(model, target=TARGET), torch.randn(6, 128, requires_grad=True)
     with torch.autocast("cpu"):
         outputs = fast(x), model(x)
     found, expected = ([y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])] for y in outputs)

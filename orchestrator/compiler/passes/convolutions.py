@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...compat import inductor
+from ...compat import inductor, tracing
 from . import products
 from .setting import Setting, are_fixed
 
@@ -40,8 +40,10 @@ def convolution(
     height, width = ((x.shape[2 + axis] + 2 * padding[axis] - window[axis]) // stride[axis] + 1 for axis in (0, 1))
     if not 0 < (batch if are_fixed(batch) else _TYPICAL_BATCH) * height * width <= _MOST_POSITIONS:
         return None
+    plain = torch.convolution(x, weight, bias, stride, padding, dilation, False, output_padding, groups)
     if any(padding):
         x = torch.constant_pad_nd(x, [padding[1], padding[1], padding[0], padding[0]])
+        # Once stored, the padding is not tested for again at each place of the window.
         x = inductor.stored(x.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format)).permute(0, 3, 1, 2)
     patches = x.unfold(2, window[0], stride[0]).unfold(3, window[1], stride[1]).permute(0, 2, 3, 1, 4, 5)
     matrix = weight.view(channels, -1).t()
@@ -49,7 +51,9 @@ def convolution(
     product = products.by_column_slices(rows, matrix)
     if bias is not None:
         product = product + bias
-    return product.view(batch, height, width, channels).permute(0, 3, 1, 2)
+    # Later views rely on the plain strides. Inductor drops `plain`, and makes this copy only where something can tell.
+    image = product.view(batch, height, width, channels).permute(0, 3, 1, 2)
+    return image.clone(memory_format=tracing.suggest_memory_format(plain))
 
 
 def batch_norm(
@@ -61,7 +65,7 @@ def batch_norm(
     variance: Tensor,
     momentum: float,
     eps: float,
-) -> Tensor | None:
+) -> tuple[Tensor, Tensor, Tensor] | None:
     """One scale and one shift for each channel, as in ATen. Inductor would take a square root for each element."""
     if setting.has_gradients or x.dim() < 3:
         return None
@@ -70,4 +74,5 @@ def batch_norm(
     scale = torch.rsqrt(variance + eps) * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - mean * scale
     shape = [-1] + [1] * (x.dim() - 2)
-    return x * inductor.stored(scale).view(shape) + inductor.stored(shift).view(shape)
+    result = x * inductor.stored(scale).view(shape) + inductor.stored(shift).view(shape)
+    return result, x.new_empty(0), x.new_empty(0)  # Only training has statistics to return.

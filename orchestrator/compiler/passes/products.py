@@ -18,7 +18,8 @@ _MANY_ROWS = 384
 """From here on, packing the weight pays."""
 _FEW_ROWS = 4
 _MOST_SLICES = 8
-_NARROWEST_SLICE = 48
+_NARROWEST_SLICE = 96
+"""Each slice packs x anew, which narrower ones do not earn back."""
 _VECTOR = 16
 """Inductor vectorises a read across slices only if their width is a multiple of its vectors'."""
 _INNER_SLICES = 4
@@ -62,9 +63,10 @@ def _in_slices(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
 
 def by_column_slices(x: Tensor, weight: Tensor) -> Tensor:
     (rows, inner), columns = x.shape, weight.shape[1]
-    counts = range(min(_MOST_SLICES, columns // _NARROWEST_SLICE) // 2 * 2, 1, -2)
-    if not counts:
+    if columns < _NARROWEST_SLICE:
         return torch.mm(x, weight)
+    # An even count shares out evenly between two threads. Columns that fill no whole slice get a product of their own.
+    counts = [count for count in range(_MOST_SLICES, 2, -2) if columns // count >= _NARROWEST_SLICE] + [2]
     if are_fixed(rows) and rows == 1:  # For one row Inductor generates the loop itself, which is as fast.
         x = _computed_once(x)
     count = next((count for count in counts if columns % (count * _VECTOR) == 0), counts[0])

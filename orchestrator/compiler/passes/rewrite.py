@@ -1,8 +1,8 @@
 """Which pass takes which operator.
 
-A pass is given the arguments of one operation, as fake tensors, and returns its result computed another way, or None to
-leave it alone. It chooses by shapes and the target alone, and asks nothing about a free size, since every answer would
-become a condition of the executable.
+A pass is given the arguments of one operation, as fake tensors, and returns its result computed another way, or None
+to leave it alone. It chooses by shapes and the target alone, and asks nothing about a free size, since every answer
+would become a condition of the executable.
 """
 
 import functools
@@ -10,15 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...compat import tracing
 from ..graph import Graph
 from . import convolutions, products
 from .setting import Setting
 
 aten = torch.ops.aten
-_PASSES: dict[Any, Callable[..., Tensor | None]] = {
+_PASSES: dict[Any, Callable[..., Any]] = {
     aten.mm.default: products.mm,
     aten.addmm.default: products.addmm,
     aten.convolution.default: convolutions.convolution,
@@ -42,17 +40,4 @@ def for_graph(graph: Graph, target: str) -> Rewrite:
 
 def rewritten(setting: Setting, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     faster = _PASSES[operator](setting, *args, **kwargs) if operator in _PASSES else None
-    if faster is None:
-        return operator(*args, **kwargs)
-    if operator in (aten.mm.default, aten.addmm.default):  # Their results are contiguous, as their passes' are.
-        return faster
-    # Inductor drops what nothing reads of the plain results.
-    plain = operator(*args, **kwargs)
-    if isinstance(plain, Tensor):
-        return _laid_out_like(plain, faster)
-    return _laid_out_like(plain[0], faster), *plain[1:]
-
-
-def _laid_out_like(plain: Tensor, values: Tensor) -> Tensor:
-    """Later views rely on the plain strides. Inductor makes this copy only where something can tell."""
-    return values.clone(memory_format=tracing.suggest_memory_format(plain))
+    return operator(*args, **kwargs) if faster is None else faster
