@@ -16,6 +16,7 @@ with essential():
     from torch._inductor.codegen import cpp
     from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
     from torch.fx.experimental import proxy_tensor
+    from torchgen.aoti.fallback_ops import inductor_fallback_ops
 
 Hook = tuple[Any, str]
 
@@ -48,6 +49,10 @@ def replaced(replacements: Mapping[Hook, Callable[..., Any]]) -> Iterator[None]:
 
 def has_lowering(operator: Any) -> bool:
     return operator in lowering.lowerings
+
+
+def has_c_function(operator: Any) -> bool:
+    return str(operator) in inductor_fallback_ops
 
 
 def always_calls_aten(operator: Any) -> bool:

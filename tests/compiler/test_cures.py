@@ -37,7 +37,10 @@ def test_operators_whose_generated_code_is_wrong_on_some_values():
         (lambda x: (x * 6364136223846793005 + 1 > x, x // -3, x % -3, x**2), integers(torch.int64, 19)),
         (lambda x: (x.max(1).indices, x + x), integers(torch.int64, 3, 19) > 50),
         (lambda x, y: (torch.complex(x, y) - torch.complex(y, x), x * 2j), floats(2, 5), floats(2, 5)),
-        (lambda x: F.avg_pool2d(x, 4, 3, ceil_mode=True), floats(1, 2, 9, 9, trainable=True)),
+        (
+            lambda x: (F.avg_pool2d(x, 4, 3, ceil_mode=True), F.avg_pool2d(x, 4, ceil_mode=True), F.hardswish(x)),
+            floats(1, 2, 9, 9, trainable=True),
+        ),
         (
             lambda x, w: F.pad(x, (3, 3), "reflect").unfold(1, 8, 2) * w,
             floats(3, 20, trainable=True),

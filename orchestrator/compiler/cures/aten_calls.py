@@ -64,9 +64,7 @@ def list_arguments(original: Any, writer: Any, operator: Any, args: Sequence[Any
 
 def keep_integers_exact(original: Any, call: Any, wrapper: Any) -> Any:
     """The C interface passes every Scalar as a double, which would turn an integer result into a floating one."""
-    if _is_aten(call.op_overload) and any(
-        "number" in str(item.type) for item in tracing.schema_of(call.op_overload).arguments
-    ):
+    if _is_aten(call.op_overload) and _takes_scalar(call.op_overload):
         inductor_hooks.call_by_name(call)
     return original(call, wrapper)
 
@@ -75,14 +73,21 @@ def _is_aten(operator: Any) -> bool:
     return getattr(operator, "namespace", None) == "aten"
 
 
+def _takes_scalar(operator: Any) -> bool:
+    return any("number" in str(argument.type) for argument in tracing.schema_of(operator).arguments)
+
+
 def _cannot_be_passed(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """A library cannot hand ATen a Scalar or a float that depends on a free size, or an empty list that it needs."""
+    """A library cannot hand ATen a Scalar or a float that depends on a free size, nor by name an empty list."""
     values = trusted.named_arguments(operator, args, kwargs)
-    return any(
-        (isinstance(values.get(item.name), _SYMBOLIC) and "int" not in str(item.type))
-        or (_is_empty_list(values.get(item.name)) and item.default_value != [] and "Optional" not in str(item.type))
-        for item in tracing.schema_of(operator).arguments
-    )
+    is_by_name = _takes_scalar(operator) or not inductor_hooks.has_c_function(operator)
+    for argument in tracing.schema_of(operator).arguments:
+        value, kind = values.get(argument.name), str(argument.type)
+        if isinstance(value, _SYMBOLIC) and "int" not in kind:
+            return True
+        if is_by_name and _is_empty_list(value) and argument.default_value != [] and "Optional" not in kind:
+            return True
+    return False
 
 
 def _is_empty_list(value: Any) -> bool:

@@ -47,7 +47,7 @@ EXACT = _names("""
 FLOATING = _names("""
     cos div erf exp log pow reciprocal rsqrt sigmoid sin sqrt tanh
     gelu hardsigmoid hardswish leaky_relu silu
-    gelu_backward hardsigmoid_backward hardswish_backward leaky_relu_backward sigmoid_backward silu_backward
+    gelu_backward hardsigmoid_backward leaky_relu_backward sigmoid_backward silu_backward
     tanh_backward native_dropout_backward
     _log_softmax _safe_softmax _softmax _log_softmax_backward_data _softmax_backward_data
     _batch_norm_no_update _batch_norm_with_update_functional _fused_rms_norm _native_batch_norm_legit
