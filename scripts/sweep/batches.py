@@ -6,6 +6,8 @@ import signal
 from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection
 
+from orchestrator.errors import CompileError, RunError
+
 from .library import Case, Verdict, judge
 
 _CPU_SECONDS = 200
@@ -40,5 +42,5 @@ def _serve(cases: Sequence[Case], writer: Connection) -> None:
     try:
         writer.send(judge(cases))
     except Exception as error:
-        status = "fails" if type(error).__name__ == "RunError" else "unbuilt"
+        status = "fails" if isinstance(error, RunError) else "unbuilt" if isinstance(error, CompileError) else "refused"
         writer.send(Verdict(status, " ".join(f"{type(error).__name__}: {error}".split())[:300]))

@@ -38,7 +38,12 @@ def test_operators_whose_generated_code_is_wrong_on_some_values():
         (lambda x: (x.max(1).indices, x + x), integers(torch.int64, 3, 19) > 50),
         (lambda x, y: (torch.complex(x, y) - torch.complex(y, x), x * 2j), floats(2, 5), floats(2, 5)),
         (
-            lambda x: (F.avg_pool2d(x, 4, 3, ceil_mode=True), F.avg_pool2d(x, 4, ceil_mode=True), F.hardswish(x)),
+            lambda x: (
+                F.avg_pool2d(x, 4, 3, ceil_mode=True),
+                F.avg_pool2d(x, 4, ceil_mode=True),
+                F.hardswish(x),
+                F.relu6(x),
+            ),
             floats(1, 2, 9, 9, trainable=True),
         ),
         (

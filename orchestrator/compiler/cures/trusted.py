@@ -39,7 +39,7 @@ MOVES = _names("""
 # These have one right result, which IEEE 754 or two's complement fixes.
 EXACT = _names("""
     abs add all amax amin any arange bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp clamp_max clamp_min eq
-    floor ge gt hardtanh hardtanh_backward isinf isnan isneginf le logical_and logical_not logical_or lt maximum minimum
+    floor ge gt hardtanh isinf isnan isneginf le logical_and logical_not logical_or lt maximum minimum
     mul ne neg relu rsub sub sum threshold_backward trunc
 """)
 
