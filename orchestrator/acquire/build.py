@@ -3,6 +3,7 @@
 import functools
 import json
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,7 @@ def _write(draft: Draft, call: RealCall | None, cache: Cache, headers_from: Cach
     site = Site(cache, draft.target, torch.device(draft.device), draft.options, headers_from=headers_from)
     first_problem = ""
     for level, caution in enumerate(CAUTIONS):
+        start = time.monotonic()
         try:
             with compiler.exclusive():
                 details = entry.build(draft.graph, draft.recording.hints, site, folder, level)
@@ -78,7 +80,8 @@ def _write(draft: Draft, call: RealCall | None, cache: Cache, headers_from: Cach
         else:
             details = details._replace(**draft.contents)
             built = Entry(draft.key, folder, draft.target, 0.0, {}, details._asdict())
-            finding = check(Executable(built, site.device, host_of(site.device)), draft.graph, site.device, call)
+            executable = Executable(built, site.device, host_of(site.device))
+            finding = check(executable, draft.graph, site.device, call, time.monotonic() - start)
             if not finding.problem:
                 if not finding.is_final:
                     (folder / GRAPH_FILE).write_text(json.dumps(draft.graph))

@@ -158,7 +158,7 @@ class TestOneLibrary:
         return check_with
 
     def test_the_check_changes_no_state(self, plant, arguments):
-        model = arguments[-1].request.model
+        model = arguments[3].request.model
         before = copy.deepcopy(model.state_dict()), torch.get_rng_state(), [b._version for b in model.buffers()]
         finding = plant(lambda results: None)
         assert (finding.problem, finding.is_final) == ("", True)

@@ -43,6 +43,7 @@ def test_operators_whose_generated_code_is_wrong_on_some_values():
                 F.avg_pool2d(x, 4, ceil_mode=True),
                 F.hardswish(x),
                 F.relu6(x),
+                x.sgn(),
             ),
             floats(1, 2, 9, 9, trainable=True),
         ),

@@ -6,6 +6,7 @@ For gradients, for an optimizer's update and for seeded inputs, it is the graph,
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from .samples import RealCall, Sample
 GRAPH_FILE = "graph.json"
 """An entry that awaits its check holds its graph, so that the check needs no trace."""
 
+# If comparing the real call takes more seconds than both of these, seeded inputs are tried only where they are vital.
+_LEAST_PATIENCE, _SHARE_OF_BUILD = 2.0, 0.07
 _Run = Callable[[Sample], runs.Results]
 
 
@@ -46,7 +49,9 @@ class Finding(NamedTuple):
         }
 
 
-def check(executable: Executable, graph: Graph, device: torch.device, call: RealCall | None) -> Finding:
+def check(
+    executable: Executable, graph: Graph, device: torch.device, call: RealCall | None, build_seconds: float = 0
+) -> Finding:
     """Compare the executable with eager, on `call` and on seeded inputs. No tensor, model or generator is changed."""
     if not executable.details.libraries:
         return Finding("not needed, since it computes nothing")
@@ -54,7 +59,8 @@ def check(executable: Executable, graph: Graph, device: torch.device, call: Real
         return Finding(f"awaits a real call, since this machine cannot run {executable.target}", False)
     if any("c10d" in operation.operator for operation in graph.operations):
         return Finding("skipped, since one rank cannot run its collectives alone")
-    work = functools.partial(_check, executable, graph, device, call)
+    patience = max(_LEAST_PATIENCE, _SHARE_OF_BUILD * build_seconds)
+    work = functools.partial(_check, executable, graph, device, call, patience)
     try:
         if device.type == "cpu":  # CUDA does not survive a fork.
             with contextlib.suppress(child.Unusable):
@@ -67,9 +73,15 @@ def check(executable: Executable, graph: Graph, device: torch.device, call: Real
 
 
 def _check(
-    executable: Executable, graph: Graph, device: torch.device, call: RealCall | None, watch: child.Watch | None
+    executable: Executable,
+    graph: Graph,
+    device: torch.device,
+    call: RealCall | None,
+    patience: float,
+    watch: child.Watch | None,
 ) -> Finding:
     """`watch` is given in a forked child, where the model may be changed freely."""
+    start = time.monotonic()
     real = samples.real(executable, graph, device, call) if call else None
     by_model, model_refuses = None, False
     if call and real and (watch or runs.leaves_model_alone(graph, call)):
@@ -86,6 +98,8 @@ def _check(
     on_real = None
     with modes_of(graph), private.without_function_modes():
         for sample in filter(None, (real, samples.seeded(executable, graph, device, real))):
+            if on_real and call and time.monotonic() - start > patience and not samples.is_blank(call):
+                break
             inputs = "the call's inputs" if sample is real else "seeded inputs"
             known = by_model if sample is real else None
             try:

@@ -99,6 +99,13 @@ def seeded(executable: Executable, graph: Graph, device: torch.device, real: Sam
     return real._replace(tensors=tensors)
 
 
+def is_blank(call: RealCall) -> bool:
+    """Whether its data is uniform, and not merely a mask beside it, so that nearly any fault could hide."""
+    inputs = call.request.call.inputs
+    uniform = [tensor for tensor in inputs if _is_uniform(tensor)]
+    return len(uniform) == len(inputs) or any(tensor.is_floating_point() for tensor in uniform)
+
+
 class _Maker:
     """Makes the tensor for the graph's input or tangent at an index, where the free sizes are `sizes`."""
 

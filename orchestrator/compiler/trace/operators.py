@@ -29,6 +29,8 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
         with tracer.paused():
             true = torch.ones((), dtype=torch.bool, device=args[0].device)
         return tracer.spell_out(true)
+    if family is aten._efficientzerotensor:  # The gradient of `sgn`. It has no memory for a kernel to read.
+        return tracer.emit(aten.zeros.default, *args, **kwargs)
     if family in (aten.squeeze, aten.squeeze_):
         _note_squeezed_sizes(*args)
     if family is aten.slice and tracing.SLICES_NEED_KNOWN_BOUNDS:
