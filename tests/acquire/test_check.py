@@ -18,6 +18,7 @@ from orchestrator.acquire import check as checking
 from orchestrator.acquire.check import child, runs
 from orchestrator.cache.store import Cache, describe_entry
 from orchestrator.compiler.build import entry
+from orchestrator.compiler.trace import operators
 from orchestrator.details import Details
 
 # Inductor's own switch for tests: each ReLU that it generates adds 1 instead.
@@ -61,9 +62,14 @@ def test_a_build_that_fails_is_made_again_with_more_caution(inference, monkeypat
 
 
 def test_nothing_is_published_where_the_graph_itself_differs_from_the_model(inference, monkeypatch):
-    levels = []
+    levels, mistaken = [], {torch.ops.aten.sin.default: torch.ops.aten.cos.default}
     monkeypatch.setattr(entry, "build", lambda *args, original=entry.build: levels.append(args[-1]) or original(*args))
-    model = Lambda(lambda self, x: x + torch.compiler.is_compiling())
+    monkeypatch.setattr(
+        operators,
+        "emit_faithfully",
+        lambda tracer, operator, args, kwargs: tracer.emit(mistaken.get(operator, operator), *args, **kwargs),
+    )
+    model = Lambda(lambda self, x: x.sin())
     with pytest.raises(orchestrator.CompileError, match="result 0 differs from eager's in 4 of 4 values"):
         orchestrator.compile(model, fullgraph=True)(torch.randn(4))
     check(orchestrator.compile(model), model, torch.randn(4))
