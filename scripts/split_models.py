@@ -3,9 +3,6 @@
 It needs torchvision and lightning.
 """
 
-import copy
-import os
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +10,8 @@ import click
 import torch
 from torch import nn
 
-import orchestrator
-from orchestrator.cache.store import Cache
-from orchestrator.timing.read import read_events
-
 from .causal_models import shrunk
-
-Story = tuple[nn.Module, Callable[[nn.Module], Any]]
-"""A model, and what to do with it or with its compiled form."""
+from .stories import Story, tell
 
 
 def _detector(name: str) -> Story:
@@ -80,17 +71,7 @@ STORIES: dict[str, Callable[[], Story]] = {
 @click.argument("names", nargs=-1, type=click.Choice([*STORIES]))
 def main(names: list[str]) -> None:
     """Compile each, compare it with eager, and see that a second compiled module traces nothing."""
-    with tempfile.TemporaryDirectory(prefix="orchestrate-") as folder:
-        os.environ.setdefault("ORCHESTRATE_CACHE_DIR", folder)
-        for name in names or STORIES:
-            torch.manual_seed(0)
-            model, use = STORIES[name]()
-            expected, traces = use(copy.deepcopy(model)), []
-            for on_miss in ("compile", "error"):
-                fast = orchestrator.compile(copy.deepcopy(model), on_miss=on_miss)
-                torch.testing.assert_close(use(fast), expected, atol=1e-3, rtol=1e-3)
-                traces.append(sum(event.phase == "trace" for event in read_events(Cache().logs)))
-            print(f"{name}: equal; a restart makes {traces[1] - traces[0]} traces\n{orchestrator.explain(fast)}\n")
+    tell({name: STORIES[name] for name in names or STORIES})
 
 
 if __name__ == "__main__":

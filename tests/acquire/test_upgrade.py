@@ -33,16 +33,23 @@ STORE = """
 
 
 @pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    """A folder with that release's cache, bundle and export."""
-    folder, source = tmp_path_factory.mktemp("stored"), tmp_path_factory.mktemp("release")
+def released(tmp_path_factory):
+    """A folder with that release's source."""
+    source = tmp_path_factory.mktemp("release")
     archive = subprocess.run(
         ["git", "archive", RELEASE, "orchestrator"], cwd=Path(__file__).parents[2], capture_output=True
     )
     if archive.returncode:
         pytest.skip("this copy of the source has no history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=source, check=True)
-    run(STORE, cwd=folder, PYTHONPATH=str(source), ORCHESTRATE_CACHE_DIR=str(folder / "cache"))
+    return source
+
+
+@pytest.fixture(scope="module")
+def stored(released, tmp_path_factory):
+    """A folder with that release's cache, bundle and export."""
+    folder = tmp_path_factory.mktemp("stored")
+    run(STORE, cwd=folder, PYTHONPATH=str(released), ORCHESTRATE_CACHE_DIR=str(folder / "cache"))
     shutil.rmtree(folder / "cache/v1/toolchain")
     return folder
 
@@ -84,6 +91,19 @@ def test_its_cache_bundle_and_log_open_whole(stored, upgraded, tmp_path):
     assert keys() == built
     output("cache", "prune", "--max-size", "1")
     assert keys() == []
+
+
+def test_it_can_share_a_cache_with_this_release(released, upgraded, tmp_path):
+    """As it must while a fleet is upgraded. It reads the newest recordings to explain its misses."""
+    checked(mlp(5), torch.ones(2, 4))
+    script = """
+        import torch, orchestrator
+        try:
+            orchestrator.compile(torch.nn.Sequential(), on_miss="error")(torch.ones(1))
+        except orchestrator.CacheMiss:
+            print("missed")
+    """
+    assert run(script, cwd=tmp_path, PYTHONPATH=str(released)) == "missed"
 
 
 def test_its_executables_are_rebuilt_and_not_served(upgraded):

@@ -96,6 +96,6 @@ def spelt(expression):
 )
 def test_the_targets_of_a_line_are_read_from_its_bytecode(line, written):
     names = {}
-    exec(f"def function(a, k, x):\n    {line}", names)
+    exec(f"def function(a, k, x):\n    {line}\n    return f(a, k, x) + 1", names)  # Python would copy a shorter end.
     uses = bytecode.uses_by_line(names["function"].__code__)[2]
     assert sorted(spelt(use.target) for use in uses if use.action == "write") == written
