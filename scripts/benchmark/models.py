@@ -57,6 +57,24 @@ def mobilenet(length: int = 224, batch: int = 1) -> Made:
     return model.eval(), (), images(batch, length)
 
 
+class Pruning(nn.Module):
+    """MiniLM, then a head on only those tokens that score high. No one graph can hold that, so it is split."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder, self.score = pretrained("AutoModel", MINILM), nn.Linear(384, 1)
+        self.head = nn.Sequential(nn.Linear(384, 1536), nn.GELU(), nn.Linear(1536, 384))
+
+    def forward(self, **tokens: torch.Tensor) -> Any:
+        hidden = self.encoder(**tokens).last_hidden_state
+        scores = self.score(hidden)[..., 0]
+        return self.head(hidden[scores > scores.mean()]).mean(0)
+
+
+def pruning(length: int = 128, batch: int = 1) -> Made:
+    return Pruning().eval(), (), tokens(batch, length)
+
+
 def layers(length: int) -> Made:
     """A narrow decoder with that many layers and random weights."""
     import transformers
@@ -78,6 +96,7 @@ CALLS: dict[str, tuple[Callable[[int, int], Made], int, int]] = {
     "ResNet-50, 8": (resnet50, 8, 224),
     "MobileNetV2, 1": (mobilenet, 1, 224),
     "MobileNetV2, 8": (mobilenet, 8, 224),
+    "Split MiniLM, 1 x 128": (pruning, 1, 128),
     "RoBERTa-base, 1 x 128": (roberta, 1, 128),
     "Whisper-tiny encoder, 1": (whisper, 1, 3000),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.cache.store import Cache, digest
 
-from . import scheduling, speed
+from . import models, scheduling, speed
 from .bench import Machine, Result, Row, Settings, TrialFailed, medians
 
 _OURS, _COMPILE, _AOTI = "orchestrate", "torch.compile", "aoti"
@@ -95,14 +95,14 @@ def scale(settings: Settings) -> Iterator[Row]:
     yield Row("A call with all guards", "minilm", "ms", guarded, "the bare library", bare, bare * 1.03)
 
 
+def split(settings: Settings) -> Iterator[Row]:
+    yield from _restart(settings, "Restart to the first result", "first_call", "pruning")
+
+
 def restarts(settings: Settings) -> Iterator[Row]:
-    works = [("Restart to the first step", "train", "minilm_classifier")]
-    works += [("Restart to the first token", "generate", model) for model in ("distilgpt2", "smollm2")]
-    for work, function, model in works:
-        found = _restarted(settings, function, model, ["eager", _OURS, _COMPILE])
-        ours, peer, eager = (found[way]["first"] for way in (_OURS, _COMPILE, "eager"))
-        yield Row(work, model, "s", ours, "warm `torch.compile`", peer, peer / 10)
-        yield Row(work, model, "s", ours, "eager", eager)
+    yield from _restart(settings, "Restart to the first step", "train", "minilm_classifier")
+    for model in models.DECODERS:
+        yield from _restart(settings, "Restart to the first token", "generate", model)
 
 
 def depth(settings: Settings) -> Iterator[Row]:
@@ -125,7 +125,8 @@ def schedulers(settings: Settings) -> Iterator[Row]:
 
 _SPEED = (speed.calls, speed.generation, speed.training)
 SECTIONS = {
-    section.__name__: section for section in (*_SPEED, starts, restarts, next_model, depth, six, scale, schedulers)
+    section.__name__: section
+    for section in (*_SPEED, starts, split, restarts, next_model, depth, six, scale, schedulers)
 }
 
 
@@ -189,12 +190,15 @@ def _in_turns(repeats: int, ways: Any, trial: Callable[[str], Result]) -> dict[s
     return {way: medians([turn[way] for turn in turns]) for way in ways}
 
 
-def _restarted(settings: Settings, function: str, model: str, ways: list[str]) -> dict[str, Result]:
+def _restart(settings: Settings, work: str, function: str, model: str) -> Iterator[Row]:
     """Trials of processes that follow one which filled the caches."""
-    machine = Machine(settings.folder)
-    for way in ways[1:]:
+    machine, ways = speed.warm_machine(settings), [_OURS, _COMPILE, "eager"]
+    for way in (_OURS, _COMPILE):
         machine.trial(function, model=model, way=way)
-    return _in_turns(settings.repeats, ways, lambda way: machine.trial(function, model=model, way=way))
+    found = _in_turns(settings.repeats, ways, lambda way: machine.trial(function, model=model, way=way))
+    ours, peer, eager = (found[way]["first"] for way in ways)
+    yield Row(work, model, "s", ours, "warm `torch.compile`", peer, peer / 10)
+    yield Row(work, model, "s", ours, "eager", eager)
 
 
 def _crowded(settings: Settings, original: Machine, count: int, same_recipe: bool) -> Machine:

@@ -13,16 +13,15 @@ _HELD_OUT = ("RoBERTa", "Whisper")
 
 
 def calls(settings: Settings) -> Iterator[Row]:
-    machine = _machine(settings)
+    machine = warm_machine(settings)
     machine.trial("fetch", works=settings.works)
-    free = [work for work in settings.works if work.startswith("MiniLM")]
-    groups = [(free, ["ours", "free axes", *_PEERS]), ([w for w in settings.works if w not in free], ["ours", *_PEERS])]
-    for works, sides in groups:
+    for sides in dict.fromkeys(map(_sides, settings.works)):  # Starting a process takes longer than timing a model.
+        works = [work for work in settings.works if _sides(work) == sides]
         trials = [{"works": works, "sides": sides, "rounds": settings.rounds}] * settings.repeats
         found = medians([machine.trial_offline("calls", **trial) for trial in trials])
         for work in works:
             times = {side: found[f"{work}/{side}"] * 1e3 for side in sides}
-            for peer in _PEERS:
+            for peer in (side for side in sides if side in _PEERS):
                 yield Row("A call", work, "ms", times["ours"], peer, times[peer], _limit(work, peer, times[peer]))
             if "free axes" in times:
                 ours = times["ours"]
@@ -30,7 +29,7 @@ def calls(settings: Settings) -> Iterator[Row]:
 
 
 def generation(settings: Settings) -> Iterator[Row]:
-    bandwidth = _machine(settings).trial("limits")["GB/s"]
+    bandwidth = warm_machine(settings).trial("limits")["GB/s"]
     for model, dtype in (("distilgpt2", "float32"), ("smollm2", "float32"), ("smollm2", "bfloat16")):
         found = _repeated(settings, "tokens", model=model, dtype=dtype, rounds=max(settings.rounds // 2, 1))
         ours, eager, most = found["ours"], found["eager"], bandwidth / found["gigabytes"]
@@ -51,12 +50,18 @@ def training(settings: Settings) -> Iterator[Row]:
     yield Row("`compile_step`", "tiny", "us", found["compile_step"] * 1e6, "eager", eager, eager / 3)
 
 
-def _machine(settings: Settings) -> Machine:
+def _sides(work: str) -> tuple[str, ...]:
+    if work.startswith("Split"):
+        return "ours", "eager", "torch.compile"
+    return ("ours", "free axes", *_PEERS) if work.startswith("MiniLM") else ("ours", *_PEERS)
+
+
+def warm_machine(settings: Settings) -> Machine:
     return Machine(settings.folder, "speed")
 
 
 def _repeated(settings: Settings, function: str, **arguments: Any) -> Result:
-    return medians([_machine(settings).trial(function, **arguments) for _ in range(settings.repeats)])
+    return medians([warm_machine(settings).trial(function, **arguments) for _ in range(settings.repeats)])
 
 
 def _limit(work: str, peer: str, theirs: float) -> float | None:
@@ -64,6 +69,6 @@ def _limit(work: str, peer: str, theirs: float) -> float | None:
         return None
     if work.startswith(_CONVOLUTIONAL):
         return {"eager": theirs / 1.25, "frozen": theirs}.get(peer)
-    if peer in _ENGINES:
+    if peer in _ENGINES or work.startswith("Split"):
         return theirs
     return theirs / 2 if work.endswith("1 x 16") and peer != "frozen" else None

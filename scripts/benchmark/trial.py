@@ -71,6 +71,17 @@ def lookup() -> Result:
     return {"lookup": _median_time(lambda: orchestrator.compile(module, on_miss="error").prepare(*args))}
 
 
+def first_call(model: str, way: str) -> Result:
+    """For a split model, which cannot get ready without running."""
+    module, _, inputs = getattr(models, model)()
+    torch.set_grad_enabled(False)
+    start = time.perf_counter()
+    output = turns.compiled({"orchestrate": "ours"}.get(way, way), module)(**inputs)
+    result = {"first": time.perf_counter() - start}
+    models.check(output, module(**inputs))
+    return result
+
+
 def train(model: str, way: str) -> Result:
     """`first` is the time to the end of the first step."""
     module, args, kwargs = getattr(models, model)()

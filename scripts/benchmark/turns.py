@@ -96,7 +96,7 @@ def _caller(side: str, module: torch.nn.Module, inputs: dict[str, Any], path: Pa
     if side in ("ONNX Runtime", "OpenVINO"):
         engines.export(module, inputs, path)
         return (engines.openvino if side == "OpenVINO" else engines.onnx_runtime)(path, inputs)
-    run = _compiled(side, module)
+    run = compiled(side, module)
     return lambda: run(**inputs)
 
 
@@ -107,16 +107,16 @@ def _stepper(side: str, module: torch.nn.Module, args: Any, kwargs: Any) -> Call
     if side == "compile_step":
         step: Any = orchestrator.compile_step(module, optimizer)
     else:
-        step = models.training_step(_compiled(side, module), optimizer)
+        step = models.training_step(compiled(side, module), optimizer)
     return lambda: step(*args, **kwargs)
 
 
-def _compiled(side: str, module: torch.nn.Module) -> Callable[..., Any]:
-    import orchestrator
-
+def compiled(side: str, module: torch.nn.Module) -> Callable[..., Any]:
     if side == "eager":
         return module
     if side in ("ours", "free axes"):
+        import orchestrator
+
         axes = {0: "batch", 1: "length"}
         free = {"input_ids": axes, "attention_mask": axes}
         return orchestrator.compile(module, dynamic=free if side == "free axes" else False)

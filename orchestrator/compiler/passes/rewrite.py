@@ -33,7 +33,7 @@ def unchanged(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 def for_graph(graph: Graph, target: str) -> Rewrite:
     """The passes were chosen for the libraries that torch uses on x86, so other targets get none."""
-    if not target.startswith("x86") or "+" in target or not torch.backends.mkl.is_available():  # type: ignore[no-untyped-call]
+    if not target.startswith("x86") or "+" in target or not torch.backends.mkl.is_available():
         return unchanged
     return functools.partial(rewritten, Setting.of(graph, target))
 
