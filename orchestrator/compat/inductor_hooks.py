@@ -16,7 +16,7 @@ with essential():
     from torch._inductor.codegen import cpp
     from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
     from torch.fx.experimental import proxy_tensor
-    from torchgen.aoti.fallback_ops import inductor_fallback_ops
+    from torchgen.aoti.fallback_ops import inductor_fallback_ops  # type: ignore[import-untyped]
 
 Hook = tuple[Any, str]
 

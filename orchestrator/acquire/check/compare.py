@@ -11,7 +11,7 @@ _MASK_VALUE = 1e30
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
-    return has_same_form(found, expected) and not outliers(found, expected).any()
+    return has_same_form(found, expected) and (torch.equal(found, expected) or not outliers(found, expected).any())
 
 
 def has_same_form(found: Tensor, expected: Tensor) -> bool:
@@ -24,9 +24,20 @@ def outliers(found: Tensor, expected: Tensor) -> Tensor:
         return found != expected
     tolerance = _TOLERANCES.get(expected.dtype.to_real(), 0.25)
     found, expected = as_real(found), as_real(expected)
-    sizes = expected.abs()
-    typical = float(sizes.where(sizes < _MASK_VALUE, 0).mean()) if sizes.numel() else 0.0
-    return ~torch.isclose(found, expected, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+    allowed = expected.abs()
+    allowed.add_(typical(allowed)).mul_(tolerance)
+    excess = (found - expected).abs_().sub_(allowed)
+    if not excess.numel() or not excess.max().isnan():
+        return excess > 0
+    # Only now is it worth the passes that tell which infinities and NaNs are the same on both sides.
+    return ~((excess <= 0) | (found == expected) | (found.isnan() & expected.isnan()))
+
+
+def typical(sizes: Tensor) -> float:
+    """The mean of absolute values, with 0 for those that are not finite or stand for infinity."""
+    if not sizes.numel():
+        return 0.0
+    return float((sizes if sizes.max() < _MASK_VALUE else sizes.where(sizes < _MASK_VALUE, 0)).mean())
 
 
 def other_order(found: Tensor, expected: Tensor) -> list[int] | None:

@@ -105,7 +105,5 @@ def _disturbing(narrow_units: int, wide_units: int, seed: int, device: torch.dev
 
 def _disturb(tensor: Tensor, change: Tensor) -> None:
     """A sum errs in proportion to its terms, so a value near 0 moves as much as a typical one. A 0 is exact."""
-    sizes = tensor.abs()
-    tensor += (change * sizes.nan_to_num(0, 0).clamp(min=sizes.nanmedian().nan_to_num(0, 0)) * (sizes != 0)).to(
-        tensor.dtype
-    )
+    sizes = tensor.abs().nan_to_num_(0, 0)
+    tensor += change.mul_(sizes.sign()).mul_(sizes.clamp_(min=compare.typical(sizes)))
