@@ -80,6 +80,8 @@ class _Attempt:
     index: int
     task: Any
     is_first_try: bool
+    candidates: list[str]
+    """The nodes on which Ray may run it."""
     node: str | None = None
     """Known once it has started."""
 
@@ -168,7 +170,9 @@ class _Driver:
             index, piece = self._backlogs[target].take(slots - len(self._attempts) - elsewhere)
             number = next(self._numbers)
             options = _attempt.options(label_selector=among(*ready[target]), num_gpus=_gpus_for(target))
-            self._attempts[number] = _Attempt(index, options.remote(number, piece, self._shared), is_first_try)
+            self._attempts[number] = _Attempt(
+                index, options.remote(number, piece, self._shared), is_first_try, ready[target]
+            )
             if not self._backlogs[target]:
                 del ready[target]
 
@@ -199,6 +203,7 @@ class _Driver:
                 self._read(ray.get(ready))
             elif ready not in numbers:
                 self._nodes.learn(ready)
+                self._recall_the_queued()
             else:
                 try:
                     report = ray.get(ready)
@@ -206,6 +211,14 @@ class _Driver:
                     self._try_again(numbers[ready], f"{type(error).__name__}\n{error}")
                 else:
                     self._take_report(self._attempts.pop(numbers[ready]).index, report)
+
+    def _recall_the_queued(self) -> None:
+        """Work that waits for the nodes that were known earlier would otherwise leave a new one idle."""
+        for number, attempt in reversed([*self._attempts.items()]):
+            fit = self._nodes.fit_for(self._work[attempt.index].job.target)
+            if attempt.node is None and fit != attempt.candidates:
+                ray.cancel(attempt.task)
+                self._try_again(number, None)
 
     def _take_report(self, index: int, report: slot.Report) -> None:
         reply = _brought_home(report, self._cache)
@@ -235,14 +248,19 @@ class _Driver:
 
     def _try_again(self, number: int, loss: str | None) -> None:
         """`loss` says what went wrong. Without one, the attempt does not count."""
-        index = self._attempts.pop(number).index
+        attempt = self._attempts.pop(number)
+        index = attempt.index
         self._losses[index] += bool(loss)
         if self._losses[index] == _TRIES:
             self._finish(
                 index, Reply(error=f"Ray lost the job {_TRIES} times, the last time thus: {loss}", killed=True)
             )
             return
-        self._backlogs[self._work[index].job.target].put_back(index)
+        backlog = self._backlogs[self._work[index].job.target]
+        if attempt.is_first_try:
+            backlog.put_back(index)
+        else:
+            backlog.postpone(index)
         if loss:
             self._observer.stage(index, "lost; will try again")
 
