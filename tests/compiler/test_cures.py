@@ -36,6 +36,7 @@ def test_operators_whose_generated_code_is_wrong_on_some_values():
         (lambda x: (x.min(), x.argmin(), (x + x).short(), x > -1, x.sum(())), integers(torch.uint8, 18)),
         (lambda x: (x * 6364136223846793005 + 1 > x, x // -3, x % -3, x**2), integers(torch.int64, 19)),
         (lambda x: (x.max(1).indices, x + x), integers(torch.int64, 3, 19) > 50),
+        (torch.polar, floats(5, trainable=True), floats(5, trainable=True)),
         (lambda x, y: (torch.complex(x, y) - torch.complex(y, x), x * 2j), floats(2, 5), floats(2, 5)),
         (
             lambda x: (

@@ -102,7 +102,7 @@ def _with_tensor_for_number(operator: Any, args: Sequence[Any], kwargs: dict[str
     tensor, number = args[1 - position], args[position]
     if not isinstance(number, _NUMBERS):
         return None
-    if position and isinstance(number, _SYMBOLIC) and tracing.schema_of(operator).overload_name == "Scalar":
+    if position and isinstance(number, (complex, *_SYMBOLIC)) and tracing.schema_of(operator).overload_name == "Scalar":
         operator = getattr(operator.overloadpacket, "Tensor", operator)
     if str(tracing.schema_of(operator).arguments[position].type) != "Tensor":
         return None
