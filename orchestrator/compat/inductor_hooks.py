@@ -12,7 +12,7 @@ from .releases import essential
 
 with essential():
     from torch._export.serde import serialize
-    from torch._inductor import graph, ir, lowering
+    from torch._inductor import graph, index_propagation, ir, lowering
     from torch._inductor.codegen import cpp
     from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
     from torch.fx.experimental import proxy_tensor
@@ -34,6 +34,8 @@ WRITE_IN_PLACE: Hook = reinplace, "reinplace_inplaceable_ops_core"
 """(graph) turns operators that return a changed copy into ones that change their first argument."""
 CHOOSE_VECTOR_AXES: Hook = cpp.TilingSelect, "_select_tiling_indices"
 """(self, bodies, sizes, width) gives the one or two axes of a loop nest that are tiled."""
+CAST_FORMULA: Hook = index_propagation.SymPyOps, "to_dtype"
+"""(formula, dtype) casts a value that is known as a formula of the loop's indices, or gives NotImplemented."""
 WARN_OF_COMPLEX: Hook = lowering, "_warn_complex_not_supported"
 WARN_OF_CALL_BY_NAME: Hook = ir.log, "warning"
 

@@ -15,7 +15,7 @@ from torch import nn
 import orchestrator
 from orchestrator.acquire import build
 from orchestrator.acquire import check as checking
-from orchestrator.acquire.check import child, runs
+from orchestrator.acquire.check import child, compare, runs
 from orchestrator.cache.store import Cache, describe_entry
 from orchestrator.compiler.build import entry
 from orchestrator.compiler.trace import operators
@@ -123,6 +123,16 @@ def test_rounding_and_undefined_memory_raise_no_alarm(inference):
 
     orchestrator.compile(Lambda(forward))(torch.randn(64, 999) + 100)
     assert [details.caution for details in published(inference)] == ["none"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mask"), [(torch.float32, -1e9), (torch.bfloat16, -1e4), (torch.float32, -torch.inf)]
+)
+def test_a_mask_hides_no_fault_in_the_values_beside_it(dtype, mask):
+    live = torch.randn(8, 8, generator=torch.Generator().manual_seed(0)).tril(-3)
+    expected, found = ((sign * live).masked_fill(live == 0, mask).to(dtype) for sign in (1, -1))
+    assert compare.is_close(expected * 1.00001, expected)
+    assert not compare.is_close(found, expected)
 
 
 class TestOneLibrary:

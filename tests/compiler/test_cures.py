@@ -61,6 +61,16 @@ def test_operators_whose_generated_code_is_wrong_on_some_values():
     )
 
 
+def test_pools_over_masked_values_and_casts_of_positions():
+    def pool(x):
+        return F.max_pool2d(x.masked_fill(x < 1, -torch.inf), 3, 2, 1)
+
+    def positions(x):
+        return x * torch.arange(len(x)).bool().long() + (torch.arange(len(x)) + 300).bfloat16().float()
+
+    assert not faults((pool, floats(1, 2, 8, 8, trainable=True)), (pool, floats(1, 2, 9, 19)), (positions, floats(19)))
+
+
 def test_writes_in_place():
     def shift(x):
         x[:, 2:] = x[:, :-2].clone()

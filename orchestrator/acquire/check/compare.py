@@ -6,8 +6,7 @@ from torch import Tensor
 from ...notation import name_of
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-_MASK_VALUE = 1e30
-"""A value this large stands for infinity, as in an attention mask, and says nothing of the size of the others."""
+_SAMPLED = 2**14
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
@@ -34,10 +33,13 @@ def outliers(found: Tensor, expected: Tensor) -> Tensor:
 
 
 def typical(sizes: Tensor) -> float:
-    """The mean of absolute values, with 0 for those that are not finite or stand for infinity."""
-    if not sizes.numel():
+    """The median of some of these absolute values, without zeros and without the largest, which may be a mask's."""
+    some = sizes.flatten()[:: sizes.numel() // _SAMPLED | 1]
+    some = some[some.isfinite() & (some > 0)]
+    if not some.numel():
         return 0.0
-    return float((sizes if sizes.max() < _MASK_VALUE else sizes.where(sizes < _MASK_VALUE, 0)).mean())
+    smaller = some[some < some.max() / 2]
+    return float((smaller if smaller.numel() else some).median())
 
 
 def other_order(found: Tensor, expected: Tensor) -> list[int] | None:

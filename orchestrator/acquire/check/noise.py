@@ -20,9 +20,10 @@ from .samples import Sample
 
 _MARGIN = 3
 """A library may be this many times as far from eager as rounding has been seen to move eager."""
+_LARGER = 1000
 # How many units in the last place each run disturbs a result by, for 16-bit floats and for wider ones.
 _DISTURBANCES = ((1, 16), (1, 64), (2, 256))
-_ROUNDED_OTHERWISE = (trusted.FLOATING | trusted.PRODUCTS | {"sum"}) - {"div", "max_pool2d_with_indices"}
+_ROUNDED_OTHERWISE = (trusted.FLOATING | trusted.PRODUCTS | {"sum"}) - {"div"}
 
 
 def unexplained(
@@ -47,7 +48,10 @@ def _explains(variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -
     variant, plain, found, expected = (compare.as_real(tensor).double() for tensor in (variant, plain, found, expected))
     is_undefined = variant.isfinite() != plain.isfinite()
     error = (found - expected).where(wrong & ~is_undefined, 0).norm()
-    return bool(error <= _MARGIN * (variant - plain).nan_to_num(0, 0, 0).norm())
+    # The rounding of far larger values, such as a mask's, says nothing about these.
+    largest = max(float(expected.where(wrong, 0).nan_to_num(0, 0, 0).abs().max()), compare.typical(expected.abs()))
+    noise = (variant - plain).where(wrong | (expected.abs() <= _LARGER * largest), 0)
+    return bool(error <= _MARGIN * noise.nan_to_num(0, 0, 0).norm())
 
 
 def _variants(graph: Graph, sample: Sample) -> Iterator[Results]:

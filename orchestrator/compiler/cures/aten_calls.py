@@ -44,6 +44,10 @@ def call_aten_unless(trusts: Trust) -> Callable[..., bool]:
         args, kwargs = fakes
         if trusts(operator, args, kwargs) or _cannot_be_passed(operator, args, kwargs):
             return False
+        if operator is aten.max_pool2d_with_indices.default and inductor_hooks.has_lowering(operator):
+            # Its generated maxima are right, but its indices point into the padding if a window holds only -inf.
+            needs_indices = any(user.args[1] == 1 and user.users for user in node.users)
+            return needs_indices or not trusts(aten.amax.default, args[:1], {})
         if trusted.name_of(operator) in trusted.PRODUCTS:
             return not args[0].dtype.is_floating_point
         return not (trusted.name_of(operator) in trusted.DRAWS and inductor_hooks.has_lowering(operator))
@@ -102,8 +106,9 @@ def _with_tensor_for_number(operator: Any, args: Sequence[Any], kwargs: dict[str
     tensor, number = args[1 - position], args[position]
     if not isinstance(number, _NUMBERS):
         return None
-    if position and isinstance(number, (complex, *_SYMBOLIC)) and tracing.schema_of(operator).overload_name == "Scalar":
-        operator = getattr(operator.overloadpacket, "Tensor", operator)
+    overload = tracing.schema_of(operator).overload_name
+    if position and isinstance(number, (complex, *_SYMBOLIC)) and overload in ("Scalar", "Tensor_Scalar"):
+        operator = getattr(operator.overloadpacket, overload.replace("Scalar", "Tensor"), operator)
     if str(tracing.schema_of(operator).arguments[position].type) != "Tensor":
         return None
     example = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(number), number)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from ...compat import inductor_hooks as hooks
@@ -26,6 +27,11 @@ def _nothing(original: Any, *args: Any, **kwargs: Any) -> None:
 def _one_axis_in_reductions(original: Any, selector: Any, bodies: Any, sizes: Any, *rest: Any) -> Any:
     axes = original(selector, bodies, sizes, *rest)
     return axes[-1:] if any(reduced for _, reduced in sizes) else axes
+
+
+def _only_wide_casts(original: Any, formula: Any, dtype: torch.dtype, *rest: Any, **keywords: Any) -> Any:
+    is_wide = dtype in (torch.int64, torch.int32, torch.float64, torch.float32)
+    return original(formula, dtype, *rest, **keywords) if is_wide else NotImplemented
 
 
 def _aten_unless(trusts: aten_calls.Trust) -> dict[hooks.Hook, Callable[..., Any]]:
@@ -69,6 +75,10 @@ CURES = (
     Cure(
         "A reduction that is tiled over two axes stores past the end of its result, which can abort the process.",
         patches={hooks.CHOOSE_VECTOR_AXES: _one_axis_in_reductions},
+    ),
+    Cure(
+        "A cast of what is computed from `arange` is dropped, as in `arange(n).bool().long()`.",
+        patches={hooks.CAST_FORMULA: _only_wide_casts},
     ),
     Cure(
         "Inductor warns of complex numbers and of calls by name, and the user can change neither.",

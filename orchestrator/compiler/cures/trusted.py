@@ -57,7 +57,6 @@ FLOATING = _names("""
     native_layer_norm_backward
     linalg_vector_norm mean var_mean
     mse_loss mse_loss_backward nll_loss_backward nll_loss_forward
-    max_pool2d_with_indices
 """)
 
 # Inductor calls ATen for these as well, but into memory and layouts that it has planned.
@@ -104,7 +103,7 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
     if name == "div":
         return not kwargs.get("rounding_mode")
     if name == "pow":
-        return dtypes <= _FLOATS and not isinstance(args[1], Tensor) and args[1] in (1, 2, 3, 0.5, -1, -2)
+        return dtypes <= _FLOATS and isinstance(args[1], (int, float)) and args[1] in (1, 2, 3, 0.5, -1, -2)
     if name == "linalg_vector_norm":
         return named_arguments(operator, args, kwargs).get("ord") in (None, 2)
     if name == "var_mean":
