@@ -30,7 +30,7 @@ def integers(dtype, *shape):
 
 def test_operators_whose_generated_code_is_wrong_on_some_values():
     assert not faults(
-        (lambda x: (x // 0.1, x % 0.3, 0.7 // x, x.expm1(), x.log1p(), x.round(decimals=1)), floats(37)),
+        (lambda x: (x // 0.1, x % 0.3, 0.7 // x, x.expm1(), x.erf(), x.log1p(), x.round(decimals=1)), floats(37)),
         (lambda x: (x * 0, x * torch.zeros_like(x), x.sign(), x.argmax(0), x.max(1).indices), floats(5, 19)),
         (lambda x: (x.to(torch.uint8).float(), x.long(), *torch.std_mean(x[:1], 0)), floats(3, 19)),
         (lambda x: (x.min(), x.argmin(), (x + x).short(), x > -1, x.sum(())), integers(torch.uint8, 18)),

@@ -23,7 +23,7 @@ _MARGIN = 3
 _LARGER = 1000
 # How many units in the last place each run disturbs a result by, for 16-bit floats and for wider ones.
 _DISTURBANCES = ((1, 16), (1, 64), (2, 256))
-_ROUNDED_OTHERWISE = (trusted.FLOATING | trusted.PRODUCTS | {"sum"}) - {"div"}
+_ROUNDED_OTHERWISE = (trusted.FLOATING | trusted.PRODUCTS | {"erf", "sum"}) - {"div"}
 
 
 def unexplained(

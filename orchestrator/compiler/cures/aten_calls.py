@@ -44,10 +44,8 @@ def call_aten_unless(trusts: Trust) -> Callable[..., bool]:
         args, kwargs = fakes
         if trusts(operator, args, kwargs) or _cannot_be_passed(operator, args, kwargs):
             return False
-        if operator is aten.max_pool2d_with_indices.default and inductor_hooks.has_lowering(operator):
-            # Its generated maxima are right, but its indices point into the padding if a window holds only -inf.
-            needs_indices = any(user.args[1] == 1 and user.users for user in node.users)
-            return needs_indices or not trusts(aten.amax.default, args[:1], {})
+        if trusted.is_right_as_used(node) and inductor_hooks.has_lowering(operator):
+            return not trusts(aten.exp.default, args[:1], {})  # Not for integers, and not at the last caution.
         if trusted.name_of(operator) in trusted.PRODUCTS:
             return not args[0].dtype.is_floating_point
         return not (trusted.name_of(operator) in trusted.DRAWS and inductor_hooks.has_lowering(operator))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ...compat import tracing
 
@@ -45,7 +45,7 @@ EXACT = _names("""
 
 # These are trusted on floating-point tensors only.
 FLOATING = _names("""
-    cos div erf exp log pow reciprocal rsqrt sigmoid sin sqrt tanh
+    cos div exp log pow reciprocal rsqrt sigmoid sin sqrt tanh
     gelu hardsigmoid hardswish leaky_relu silu
     gelu_backward hardsigmoid_backward leaky_relu_backward sigmoid_backward silu_backward
     tanh_backward native_dropout_backward
@@ -109,6 +109,16 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
     if name == "var_mean":
         return kwargs.get("correction") == 0
     return name in EXACT or (name in FLOATING and bool(dtypes & _FLOATS))
+
+
+def is_right_as_used(node: fx.Node) -> bool:
+    """Whether generated code for a floating-point operator that is not listed is wrong only in what goes unused."""
+    aten = torch.ops.aten
+    if node.target is aten.max_pool2d_with_indices.default:  # Over a window of -inf, an index points into the padding.
+        return not any(user.args[1] == 1 and user.users for user in node.users)
+    if node.target is aten.erf.default:  # It is off by 1e-7, which ruins a tiny result but not GELU's `erf + 1`.
+        return all(user.target is aten.add.Tensor and 1 in user.args for user in node.users)
+    return False
 
 
 def _is_safe_cast(source: torch.dtype, target: torch.dtype) -> bool:
