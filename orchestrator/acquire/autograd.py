@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compat import private
-from ..compat.autograd import gradient_targets, is_batched
+from ..compat.autograd import gradient_targets, is_batched, keeps_graph
 from ..errors import RunError, UsageError
 
 if TYPE_CHECKING:
@@ -68,6 +68,8 @@ class _Differentiable(torch.autograd.Function):
             raise UsageError("a compiled backward takes no batched gradients; use the plain model, or vectorize=False")
         if torch.is_grad_enabled():
             return None, None, None, *_plain_gradients(ctx, given)
+        if not keeps_graph():  # A loss that is kept would otherwise keep the inputs of its call.
+            ctx.recompute, ctx.trainable = None, ()
         details = ctx.executable.details
         saved = [*map(with_strides, _saved_tensors(ctx), ctx.strides)]  # A hook may have packed them.
         tangents, reached = [], set()

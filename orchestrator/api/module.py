@@ -123,7 +123,7 @@ def _compiled_class(kind: Any) -> Any:
         from .generation import Generating
 
         bases = (Generating, kind)
-    methods = {name: _with_parts(getattr(bases[0], name, None) or getattr(kind, name)) for name in _own_methods(kind)}
+    methods = {name: _with_parts(kind, name) for name in _own_methods(kind)}
     return type(kind)(kind.__name__, bases, {"__slots__": _SLOTS, "__module__": kind.__module__, **methods})
 
 
@@ -134,9 +134,10 @@ def _own_methods(kind: type) -> set[str]:
     return {name for name in public if type(inspect.getattr_static(kind, name)) is FunctionType}
 
 
-def _with_parts(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def routed(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
-        return self._orchestrate_split.call_with_parts(method, (self, *args), kwargs)
+def _with_parts(kind: type, name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(kind, name))
+    def routed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(super(type(self), self), name)  # It is looked up anew, since the class may be patched.
+        return self._orchestrate_split.call_with_parts(method, args, kwargs)
 
     return routed

@@ -26,7 +26,9 @@ from ..arguments import tree
 from ..arguments.call import Shape, fingerprint, require_plain
 from ..arguments.layouts import dense_strides
 from ..compat import private, purity
+from ..errors import Unsupported
 from ..guards import origins
+from ..guards.bodies import note_body
 from ..guards.effects import Halt
 from ..guards.reach import Reach
 from . import interrupts
@@ -119,6 +121,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         self._sizes: list[Any] = []
         self._attention_switches = [(read, read()) for read in purity.ATTENTION_SWITCHES]
         self._has_attended = False
+        self._bodies: set[int] = set()
         self._computations: list[tuple[str, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -199,7 +202,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
                 self.doubt = f"it calls {function.name}, whose backward replay cannot see"
         elif not function.is_torchs:
             raise Halt(self._place(), f"it calls {function.name}, which hands its work to a torch function mode")
-        elif type(func) is FunctionType and (replaced := self.reach.note_body(func)):
+        elif type(func) is FunctionType and (replaced := note_body(func, notes, self._bodies)):
             raise Halt(self._place(), f"it calls {function.name}, inside which `{replaced}` has been replaced")
         if "attention" in function.name and not self._has_attended:
             self._has_attended = True
@@ -259,7 +262,10 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         return self.call.inputs[self.call.names.index(name[1:-1])] if name[0] == "`" else None
 
     def _capture(self, tensor: Tensor) -> str:
-        require_plain(tensor, "a tensor that the model holds")
+        try:
+            require_plain(tensor, "a tensor that it holds")
+        except Unsupported as error:
+            raise Halt(self._place(), str(error)) from None
         name = self._bind(tensor, f"w{len(self.captured)}")
         self.captured.append(tensor)
         self.consulted[id(tensor)] = tensor

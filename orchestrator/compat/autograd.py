@@ -6,6 +6,11 @@ from typing import Any
 
 import torch
 
+from .releases import essential
+
+with essential():
+    keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
 _ASKERS = (torch.autograd.grad.__code__, torch.autograd.backward.__code__)
 
 

@@ -77,7 +77,7 @@ class Part:
         except Unsupported as error:
             if engine.config.fullgraph:
                 raise
-            found = _doubt_for(error, engine)
+            found = doubt_for(error, engine)
         except RunError as error:
             from .refusals import after_refusal
 
@@ -90,10 +90,7 @@ class Part:
     def prepare(self, tensors: list[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome | Doubt | None:
         """Acquire a child's executable as a call would, without running it."""
         self._calls += 1
-        try:
-            found = self._resolve(None, tensors, args, kwargs, "hooks", prepares=True)
-        except Unsupported as error:
-            found = _doubt_for(error, self.engine)
+        found = self._resolve(None, tensors, args, kwargs, "hooks", prepares=True)
         if isinstance(found, Doubt):
             self.keep(found, args, kwargs, "hooks")
         return self.engine.holdings.outcome_of(found.executable) if isinstance(found, Binding) else found
@@ -136,12 +133,11 @@ class Part:
             if not earlier:
                 raise
             return Doubt(earlier.reason, earlier.patience * 2)
-        except CompileError as error:
+        except (CompileError, Unsupported) as error:
             config = self.engine.config  # A server with on_miss="eager" goes on answering in any case.
             if isinstance(error, CompilerMissing) or (config.fullgraph and config.on_miss != "eager"):
                 raise
-            tries_children = not config.fullgraph
-            return Doubt(reason_for(error, self.engine), earlier.patience * 2 if earlier else 1, tries_children)
+            return doubt_for(error, self.engine, earlier.patience * 2 if earlier else 1)
         finally:
             self._split.seconds -= (time.perf_counter() - start) * (self._is_child and not prepares)
         if earlier and (binding or self.engine.has_bindings()):
@@ -175,11 +171,9 @@ class Part:
         return entry, private.modes(), self.engine.model.training, *kwargs, *values
 
 
-def _doubt_for(error: Unsupported, engine: Engine) -> Doubt:
-    return Doubt(reason_for(error, engine), tries_children=not isinstance(error, UnsupportedMode))
-
-
-def reason_for(error: Exception, engine: Engine) -> str:
+def doubt_for(error: Exception, engine: Engine, patience: float = 1) -> Doubt:
     if isinstance(error, Obstacle):
-        return error.reason
-    return f"{line_of(engine.model)} cannot be compiled: {str(error).partition(chr(10))[0]}"
+        reason = error.reason
+    else:
+        reason = f"{line_of(engine.model)} cannot be compiled: {str(error).splitlines()[0]}"
+    return Doubt(reason, patience, tries_children=not (engine.config.fullgraph or isinstance(error, UnsupportedMode)))

@@ -22,7 +22,10 @@ from ..errors import CompileError, CompilerMissing, Unsupported
 from ..outcome import Outcome
 from ..timing.log import logger
 from .engine import Engine
-from .part import Doubt, Part, reason_for
+from .part import Doubt, Part, doubt_for
+
+_MAX_GUESTS = 256
+"""Parts that are not among the model's modules. Each is kept alive, so a forward must not add them without end."""
 
 
 class Split:
@@ -66,7 +69,7 @@ class Split:
         except (CompileError, Unsupported) as error:
             if isinstance(error, CompilerMissing) or self.root.engine.config.fullgraph:
                 raise
-            doubt = Doubt(reason_for(error, self.root.engine))
+            doubt = doubt_for(error, self.root.engine)
         outcome = prepare_parts(self, doubt, args, kwargs)
         self.root.keep(doubt, args, kwargs, "call")
         if not self._has_warned:
@@ -100,6 +103,8 @@ class Split:
             self._strangers[id(module)] = module
             return False
         guests = {key: named for key, named in self._names.items() if named[0].startswith("<")}
+        if id(module) not in members and len(guests) >= _MAX_GUESTS:
+            return False
         self._names = {id(module): (f"<{type(module).__name__}>", module)} | guests | members
         self.parts = {identity: part for identity, part in self.parts.items() if identity in self._names}
         return True

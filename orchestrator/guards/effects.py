@@ -67,7 +67,8 @@ class Barrier(Tracker):
         super().__init__(reach)
         self.halt: Halt | None = None
         """The first, kept in case the model catches it and goes on."""
-        self.allows_assigning = True
+        self.is_in_backward = False
+        """There only the user's code counts, and it may assign nothing: a call would repeat that with no backward."""
         self._is_constant = is_constant
         self._writes: dict[tuple[int, Any], Write] = {}
         self._private_tables: dict[int, tuple[nn.Module, _PrivateTable]] = {}
@@ -83,9 +84,10 @@ class Barrier(Tracker):
         self.before_changing(frame, namespace, name)
 
     def before_assigning(self, frame: FrameType, namespace: dict[Any, Any], key: Any, name: str) -> None:
-        if not self.allows_assigning:
+        if self.is_in_backward:
             self.before_changing(frame, namespace, name)
-        self._writes.setdefault((id(namespace), key), Write(namespace, key, name, namespace.get(key, ABSENT)))
+        else:
+            self._writes.setdefault((id(namespace), key), Write(namespace, key, name, namespace.get(key, ABSENT)))
 
     def before_setting(self, frame: FrameType, module: nn.Module, name: str, value: Any) -> None:
         table = vars(module)[purity.BUFFER_TABLE]
@@ -151,6 +153,8 @@ class Barrier(Tracker):
             self.before_changing(frame, value, name)
 
     def _stop(self, frame: FrameType, cause: str) -> None:
+        if self.is_in_backward and not origins.has_users_caller(frame):
+            return
         self.halt = self.halt or Halt(origins.users_line(traceback.walk_stack(frame)), cause)
         raise self.halt
 

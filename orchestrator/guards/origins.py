@@ -1,8 +1,10 @@
 """Whose code is whose, and so how closely a dry run follows it."""
 
 import functools
+import itertools
 import os
 import sys
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
@@ -110,13 +112,21 @@ def is_library(module: ModuleType) -> bool:
     return package in ("torch", "numpy") or package in sys.stdlib_module_names
 
 
+def has_users_caller(frame: FrameType) -> bool:
+    return any(is_users(each.f_code) for each, _ in _within_the_dry_run(traceback.walk_stack(frame)))
+
+
+def _within_the_dry_run(frames: Iterable[tuple[FrameType, int]]) -> Iterable[tuple[FrameType, int]]:
+    def is_inside(place: tuple[FrameType, int]) -> bool:
+        code = place[0].f_code
+        return code.co_name != "_run_once" or not code.co_filename.startswith(_PACKAGE)
+
+    return itertools.takewhile(is_inside, frames)
+
+
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     """`file:line` of the first of `frames` that is the user's, or else torch's. It stops at the dry run."""
-    places = []
-    for frame, line in frames:
-        if frame.f_code.co_name == "_run_once" and frame.f_code.co_filename.startswith(_PACKAGE):
-            break
-        places.append((frame.f_code, line))
+    places = [(frame.f_code, line) for frame, line in _within_the_dry_run(frames)]
     users = [place for place in places if is_users(place[0])]
     layers = [place for place in places if origin_of(place[0]) == "torch"]
     return next((f"{code.co_filename}:{line}" for code, line in users + layers), None)

@@ -1,9 +1,11 @@
 """The objects that an expression stands for in a running frame, found without running any of the user's code."""
 
+import functools
 import inspect
+import weakref
 from collections import deque
 from collections.abc import Iterable
-from types import FrameType, MemberDescriptorType, ModuleType
+from types import FrameType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,24 @@ def own_attributes(owner: Any) -> dict[str, Any]:
     except AttributeError:
         return {}
     return found if type(found) is dict else {}
+
+
+def parts_of(value: Any) -> Iterable[Any]:
+    """What a container or a wrapper of functions holds."""
+    kind: Any = type(value)
+    if issubclass(kind, dict):
+        return [*dict.values(value), *(key for key in [*dict.keys(value)] if type(key) is not weakref.ref)]
+    if kind is MappingProxyType:
+        return [*value.values()]
+    if issubclass(kind, (list, tuple, set, frozenset, deque)):
+        return [*value]
+    if kind is MethodType:
+        return value.__func__, value.__self__
+    if issubclass(kind, functools.partial):
+        return value.func, value.args, value.keywords
+    if issubclass(kind, (staticmethod, classmethod)):
+        return (value.__func__,)
+    return (value.fget, value.fset) if issubclass(kind, property) else ()
 
 
 def _attribute(owner: Any, name: str) -> Any:

@@ -12,21 +12,21 @@ import logging
 import os
 import sys
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from itertools import filterfalse
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ..arguments import tree
 from ..compat import frames, private, purity
 from . import bytecode, natives, origins
+from .bodies import TENSOR_METHODS
 from .natives import ATOMS
-from .places import own_attributes
+from .places import own_attributes, parts_of
 from .snapshot import ABSENT, Notes, read_field
 
 AN_ARGUMENT = "an argument"
@@ -46,7 +46,6 @@ _IMPLICIT_NAMES = (
 )
 # A function may be given one of these libraries as an argument, and so use it without naming it.
 _HANDED_AROUND = ("datetime", "numpy.random", "random", "secrets", "time", "uuid")
-_TENSOR_METHODS = vars(Tensor)
 _CachedFunction = type(functools.cache(id))
 # Each call takes the checksum of an array that the forward can read. At this size that takes 0.1 ms.
 _LARGEST_ARRAY = 1 << 18
@@ -72,13 +71,12 @@ class Reach:
         self.has_arrays = self.has_tensors_as_keys = False
         self._context = contextvars.copy_context()
         self._opened: set[int] = set()
-        self._bodies: set[int] = set()
         self._opaque_in: dict[int, Any] = {}
         self._waiting: dict[str | int, list[Any]] = defaultdict(list)  # By the name or code that will make them matter.
         self._namespaces: list[Any] = []  # These are too large to note whole, so they are noted name by name.
         self._libraries: dict[str, list[ModuleType]] = defaultdict(list)  # By the name under which each is held.
-        self.notes.classes[id(_TENSOR_METHODS)] = _TENSOR_METHODS
-        self._note_namespace(_TENSOR_METHODS)
+        self.notes.classes[id(TENSOR_METHODS)] = TENSOR_METHODS
+        self._note_namespace(TENSOR_METHODS)
         self._hold(model, "the model")
         for argument in arguments:
             self._hold(argument, AN_ARGUMENT)
@@ -161,26 +159,6 @@ class Reach:
         elif isinstance(name, str):
             key: Any = os.fsencode(name)
             self.notes.slots[id(table), key] = (table, key, table.get(key))
-
-    def note_body(self, function: FunctionType) -> str | None:
-        """Note what one of torch's Python functions calls, for a call that a dry run answers without running it.
-
-        Gives the name of anything in there that has been replaced by code from elsewhere.
-        """
-        if id(function) in self._bodies:
-            return None
-        self._bodies.add(id(function))
-        names, namespace = {*function.__code__.co_names}, function.__globals__
-        for owner in (namespace, _TENSOR_METHODS, *([vars(torch)] if "torch" in names else [])):
-            for name in sorted(names.intersection(owner)):
-                value = owner[name]
-                self.notes.slots.setdefault((id(owner), name), (owner, name, value))
-                if isinstance(value, (FunctionType, functools.partial)) and not origins.is_torchs(value):
-                    return name
-                is_helper = type(value) is FunctionType and value.__globals__ is namespace
-                if is_helper and (found := self.note_body(value)):
-                    return found
-        return None
 
     def note_caches(self) -> None:
         """Call this last. A cached function may be run once for each key, so its filling is no change."""
@@ -301,7 +279,7 @@ class Reach:
         for slot in tree.slot_names(kind):
             self._hold(self._note_field(value, slot), slot)
         self._visit(kind)
-        return self._visit_all(_parts(value))
+        return self._visit_all(parts_of(value))
 
     def _note_attributes(self, owner: Any, names: list[str], with_class: bool = True) -> None:
         attributes = own_attributes(owner)
@@ -394,21 +372,3 @@ def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
         return variable.get()
     except LookupError:
         return ABSENT
-
-
-def _parts(value: Any) -> Iterable[Any]:
-    """What a container or a wrapper of functions holds."""
-    kind: Any = type(value)
-    if issubclass(kind, dict):
-        return [*dict.values(value), *(key for key in [*dict.keys(value)] if type(key) is not weakref.ref)]
-    if kind is MappingProxyType:
-        return [*value.values()]
-    if issubclass(kind, (list, tuple, set, frozenset, deque)):
-        return [*value]
-    if kind is MethodType:
-        return value.__func__, value.__self__
-    if issubclass(kind, functools.partial):
-        return value.func, value.args, value.keywords
-    if issubclass(kind, (staticmethod, classmethod)):
-        return (value.__func__,)
-    return (value.fget, value.fset) if issubclass(kind, property) else ()

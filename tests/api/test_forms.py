@@ -85,6 +85,8 @@ def test_a_child_that_another_method_calls_is_compiled_and_the_class_keeps_its_f
     fast = orchestrator.compile(model)
     check(fast.encode, model.encode, rows())
     assert (parts(fast), type(fast).forward) == ({"": "not called", "body": "compiled"}, Model.forward)
+    Model.encode = lambda self, x: 7
+    assert fast.encode(rows()) == 7
 
 
 @shares_a_cache

@@ -128,7 +128,7 @@ def swallow_the_error(self, x):
         (lambda self, x: torch.rand(3, generator=self.generator), "Generator"),
         (lambda self, x: x if x.grad is None else x + 1, "reads a gradient"),
         (lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cannot be traced"),
-        (lambda self, x: x + ((zeros := torch.zeros(3)).numpy().fill(1) or zeros), "it changes"),
+        (lambda self, x: x + ((zeros := torch.zeros(3)).numpy().fill(1) or zeros), "it changes|read-only"),
         (count_globally, "changes `CALLS`"),
         (count_in_attribute, "changes `count`"),
         (behave_differently_at_first, "changes `count`"),

@@ -45,6 +45,9 @@ def assert_positive(self, x):
     return self.body(x)
 
 
+LINKS = torch.eye(3).to_sparse()
+
+
 class Marked(torch.Tensor):
     pass
 
@@ -57,6 +60,7 @@ class Marked(torch.Tensor):
         loop_until_small,
         assert_positive,
         lambda self, x: self.body(x) * x.max().item(),
+        lambda self, x: torch.sparse.mm(LINKS, self.body(x)),
         lambda self, x: self.body(x)[x > 0],
         lambda self, x: self.body(x).argmax(1).unique(),
         lambda self, x: self.body(x)[: int((x[:, 0] > 0).sum())],
