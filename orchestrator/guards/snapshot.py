@@ -62,12 +62,10 @@ class Notes:
         return sum(item is value for item in chain.from_iterable(held))
 
     def own_slots(self) -> list[tuple[Any, str, Any]]:
-        """Without those of torch that were set only while the trace lasted."""
+        """A slot of torch's that was patched only while the dry run lasted is given with what it holds now."""
         return [
-            (namespace, name, old)
+            (namespace, name, old if namespace.get(name) is old or not _is_torchs(namespace) else namespace.get(name))
             for namespace, name, old in self.slots.values()
-            if namespace.get(name) is old
-            or not str(namespace.get("__name__") or namespace.get("__module__")).startswith("torch.")
         ]
 
 
@@ -141,6 +139,10 @@ class _Dicts:
             return False
         self._versions = versions
         return True
+
+
+def _is_torchs(namespace: Any) -> bool:
+    return str(namespace.get("__name__") or namespace.get("__module__")).startswith("torch.")
 
 
 def _describe_array(reference: Callable[[], np.ndarray | None]) -> Any:
