@@ -45,6 +45,7 @@ _ASSERTIONS = {"guard_or_defer_runtime_assert", "_check_with"}
 # The files that only pass a question on.
 _PLUMBING = ("symbolic_shapes.py", "sym_node.py", "recording.py", "torch/__init__.py")
 _FRAMES_TO_SEARCH = 12
+_CALLS_AN_OPERATOR = torch._ops.OpOverload.__call__.__code__
 
 
 class Environment(ShapeEnv):
@@ -96,8 +97,10 @@ class Environment(ShapeEnv):
             return True
         # C++ has no frame, so its question seems to come from the Python that called it.
         is_from_cpp = "/torch/_" not in asker.co_filename and asker.co_name != "_note_squeezed_sizes"
-        is_about_layout = any(code.co_name in LAYOUT_FUNCTIONS for code in callers) or (
-            is_from_cpp and self.call in _LAYOUT_CALLS
+        is_about_layout = (
+            any(code.co_name in LAYOUT_FUNCTIONS for code in callers)
+            or (is_from_cpp and self.call in _LAYOUT_CALLS)
+            or (asker is _CALLS_AN_OPERATOR and _running_operator() is torch.ops.aten.reshape.default)
         )
         return is_about_layout and _answer_above_one(question) is answer
 
@@ -112,6 +115,12 @@ def oblivious() -> Iterator[None]:
 def as_python(expression: sympy.Basic) -> str:
     text: str = PythonPrinter().doprint(expression)
     return text
+
+
+def _running_operator() -> Any:
+    """From torch 2.16 a build's `reshape` asks its questions in C++, where no function's name tells what they are."""
+    stack = traceback.walk_stack(sys._getframe())
+    return next(frame.f_locals["self"] for frame, _ in stack if frame.f_code is _CALLS_AN_OPERATOR)
 
 
 def _answer_above_one(question: Any) -> Any:
