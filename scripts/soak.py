@@ -2,6 +2,7 @@
 
     python -m scripts.soak --faults 200 --seed 0
 
+The workers call whole models, split models and models that are built in the background, and run pools of jobs.
 It fails on a wrong result, an error, a crash, a cache that stops making progress, or a process that outlives its
 worker. The seed fixes the faults and each worker's choices, though not how they interleave.
 """
@@ -65,10 +66,30 @@ def example(factor: int) -> tuple[nn.Module, tuple[Tensor]]:
     return Scaled(factor).eval(), (torch.randn(2 + factor % 2, 8),)
 
 
+class Branching(nn.Module):
+    """It branches on a value, so it runs plainly. Its children share their executables with the whole models."""
+
+    def __init__(self, factor: int) -> None:
+        super().__init__()
+        self.high, self.low = Scaled(factor), Scaled(_partner(factor))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.high(x) if x.sum() > 0 else self.low(x)
+
+
+def split_example(factor: int) -> tuple[nn.Module, tuple[Tensor]]:
+    return Branching(factor).eval(), example(factor)[1]
+
+
+def _partner(factor: int) -> int:
+    """Another factor whose example has the same shape."""
+    return (factor + 2) % _MODELS
+
+
 def _call(rng: random.Random, folder: Path) -> str:
     factor = rng.randrange(_MODELS)
     model, args = example(factor)
-    with _guarding(folder, factor, fcntl.LOCK_SH), torch.no_grad(), orchestrator.compile(model) as fast:
+    with _reading(folder, factor), torch.no_grad(), orchestrator.compile(model) as fast:
         for _ in range(3):
             torch.testing.assert_close(fast(*args), model(*args))
             time.sleep(rng.uniform(0, 0.03))  # Long enough for the entry to go while it is in use.
@@ -80,10 +101,39 @@ def _call(rng: random.Random, folder: Path) -> str:
     return outcome.status
 
 
+def _call_split(rng: random.Random, folder: Path) -> str:
+    factor = rng.randrange(_MODELS)
+    model, (x,) = split_example(factor)
+    with _reading(folder, factor, _partner(factor)), torch.no_grad(), orchestrator.compile(model) as fast:
+        for sign in (1, -1, 1, -1):
+            torch.testing.assert_close(fast(sign * x), model(sign * x))
+            time.sleep(rng.uniform(0, 0.03))
+    if len({outcome.key for outcome in fast.outcomes}) != 2:
+        raise Failure(f"a split model's two children should have an executable each, and it has {fast.outcomes}")
+    return "split compiled" if any(outcome.status == "compiled" for outcome in fast.outcomes) else "split loaded"
+
+
+def _call_in_background(rng: random.Random, folder: Path) -> str:
+    """Go on calling until the executable has taken over from the plain model. No other role builds this one."""
+    model, args = example(_MODELS + rng.randrange(_MODELS))
+    deadline, calls = time.monotonic() + _PATIENCE, 0
+    with torch.no_grad(), orchestrator.compile(model, on_miss="eager") as fast:
+        while not fast.outcomes:
+            if (folder / "end").exists():
+                return "background unfinished"
+            if time.monotonic() > deadline:
+                raise Failure("a background build never took over")
+            torch.testing.assert_close(fast(*args), model(*args))
+            calls += 1
+            time.sleep(0.1)
+    return "background built" if calls > 1 else "background loaded"
+
+
 def _coordinate(rng: random.Random, folder: Path) -> str:
     factor = rng.randrange(_MODELS)
-    job = orchestrator.Job("scripts.soak:example", params={"factor": factor}, ranks=2)
-    with _guarding(folder, factor, fcntl.LOCK_SH):
+    factory = rng.choice(["example", "split_example"])
+    job = orchestrator.Job(f"scripts.soak:{factory}", params={"factor": factor}, ranks=3)
+    with _reading(folder, factor, _partner(factor)):
         if errors := [result.error for result in orchestrator.compile_all([job], procs=2) if result.error]:
             raise Failure(errors[0])
     return "pool runs"
@@ -112,6 +162,14 @@ def _guarding(folder: Path, factor: int, kind: int) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _reading(folder: Path, *factors: int) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for factor in factors:
+            stack.enter_context(_guarding(folder, factor, fcntl.LOCK_SH))
+        yield
+
+
 def _work(role: Role, seed: int, folder: Path) -> None:
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -129,7 +187,7 @@ class _Soak:
         self._stopped: dict[int, float] = {}
         """When to resume each."""
         (folder / "tally").touch()
-        self._roles: list[Role] = [_call, _call, _call, _tidy, _coordinate]
+        self._roles: list[Role] = [_call, _call, _call_split, _call_in_background, _tidy, _coordinate]
         self._workers = [self._start(role) for role in self._roles]
 
     def run(self, faults: int) -> Counter[str]:
@@ -154,8 +212,9 @@ class _Soak:
         return worker
 
     def _strike(self) -> None:
-        # A pool takes seconds to start, and needs the time to get anywhere.
-        [index] = self._rng.choices(range(len(self._roles)), [0.2 if r is _coordinate else 1 for r in self._roles])
+        # A pool and a background build take seconds to start, and need the time to get anywhere.
+        chances = [0.3 if role in (_coordinate, _call_in_background) else 1 for role in self._roles]
+        [index] = self._rng.choices(range(len(self._roles)), chances)
         victim = self._workers[index]
         assert victim.pid
         if self._rng.random() < 0.5:
@@ -173,8 +232,12 @@ class _Soak:
         self._wait(lambda: children.isdisjoint(descendants(os.getpid())), _GRACE, "a killed worker's child lives on")
 
     def _await_a_compile(self) -> None:
-        before = self._tally()["compiled"]
-        self._wait(lambda: self._tally()["compiled"] > before, _PATIENCE, "nothing is compiled any more")
+        def compiles() -> int:
+            tally = self._tally()
+            return tally["compiled"] + tally["split compiled"]
+
+        before = compiles()
+        self._wait(lambda: compiles() > before, _PATIENCE, "nothing is compiled any more")
 
     def _wait(self, is_done: Callable[[], bool], seconds: float, problem: str) -> None:
         deadline = time.monotonic() + seconds
