@@ -206,6 +206,10 @@ class TestOneLibrary:
 
         assert problem in plant(fault).problem
 
+    def test_gradients_that_have_no_reference_do_not_pass(self, arguments, monkeypatch):
+        monkeypatch.setattr(runs, "interpret", lambda *args: 1 / 0)
+        assert checking.check(*arguments).problem.endswith("its gradients cannot be checked: division by zero")
+
     @pytest.mark.parametrize("plant", ["forked"], indirect=True)
     def test_a_library_that_aborts_takes_only_the_child_with_it(self, plant):
         assert plant(lambda results: os.abort()).problem == "the library ends its process with SIGABRT"

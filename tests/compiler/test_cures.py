@@ -66,7 +66,8 @@ def test_pools_over_masked_values_and_casts_of_positions():
         return F.max_pool2d(x.masked_fill(x < 1, -torch.inf), 3, 2, 1)
 
     def positions(x):
-        return x * torch.arange(len(x)).bool().long() + (torch.arange(len(x)) + 300).bfloat16().float()
+        at = torch.arange(len(x))
+        return x * at.bool().long() + (at + 300).bfloat16().float(), (at.int() * 2**30).long()
 
     assert not faults((pool, floats(1, 2, 8, 8, trainable=True)), (pool, floats(1, 2, 9, 19)), (positions, floats(19)))
 

@@ -121,8 +121,11 @@ def _compare(by_library: _Run, graph: Graph, sample: Sample, by_model: runs.Resu
     by_aten = functools.cache(lambda: runs.by_aten(graph, sample))
     expected = by_aten() if by_model is None else by_model
     if {"gradients", "updated"} & graph.extras.keys():
-        with contextlib.suppress(runs.Refused):
+        try:
             expected = by_aten() | expected
+        except runs.Refused as refusal:  # The model has accepted this sample, so to go on would pass unseen gradients.
+            cause = str(refusal.__cause__ or "a value is out of range").partition("\n")[0]
+            return Finding("", problem=f"its gradients cannot be checked: {cause}", is_in_graph=True)
     try:
         found = by_library(sample)
     except RunError as error:

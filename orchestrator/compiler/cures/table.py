@@ -29,9 +29,9 @@ def _one_axis_in_reductions(original: Any, selector: Any, bodies: Any, sizes: An
     return axes[-1:] if any(reduced for _, reduced in sizes) else axes
 
 
-def _only_wide_casts(original: Any, formula: Any, dtype: torch.dtype, *rest: Any, **keywords: Any) -> Any:
-    is_wide = dtype in (torch.int64, torch.int32, torch.float64, torch.float32)
-    return original(formula, dtype, *rest, **keywords) if is_wide else NotImplemented
+def _only_exact_casts(original: Any, formula: Any, dtype: torch.dtype, *rest: Any, **keywords: Any) -> Any:
+    is_exact = dtype == formula.dtype or (formula.dtype == torch.int64 and dtype in (torch.float32, torch.float64))
+    return original(formula, dtype, *rest, **keywords) if is_exact else NotImplemented
 
 
 def _aten_unless(trusts: aten_calls.Trust) -> dict[hooks.Hook, Callable[..., Any]]:
@@ -78,7 +78,7 @@ CURES = (
     ),
     Cure(
         "A cast of what is computed from `arange` is dropped, as in `arange(n).bool().long()`.",
-        patches={hooks.CAST_FORMULA: _only_wide_casts},
+        patches={hooks.CAST_FORMULA: _only_exact_casts},
     ),
     Cure(
         "Inductor warns of complex numbers and of calls by name, and the user can change neither.",
