@@ -67,10 +67,10 @@ def _report(part: Part) -> PartReport:
     for details in (executable.details for executable in executables.values()):
         notes += [details.check] * bool(details.check)
         notes += [f"built with caution: {details.caution}"] * (details.caution not in ("", "none"))
-    status: Literal["compiled", "pending", "plain", "not called"] = "plain" if part.doubts else "not called"
-    if bindings and not part.doubts:
+    status: Literal["compiled", "pending", "plain", "not called"] = "plain" if part.fallbacks else "not called"
+    if bindings and not part.fallbacks:
         status = "pending" if any(each.is_promise for each in executables.values()) else "compiled"
-    reasons = [*dict.fromkeys(doubt.reason for doubt in part.doubts.values())]
+    reasons = [*dict.fromkeys(fallback.reason for fallback in part.fallbacks.values())]
     return PartReport(
         part.name, type(part.engine.model).__name__, status, [*executables], reasons, [*dict.fromkeys(notes)]
     )

@@ -28,6 +28,9 @@ def compile_as_torch_would(torchs: Callable[..., Any], model: Any = None, **keyw
 class Optimized(nn.Module):
     """As torch's own, it holds the model as `_orig_mod`, so its checkpoints have the keys that they had before."""
 
+    _keywords: dict[str, Any]
+    _fast: Any
+
     def __init__(self, model: nn.Module, keywords: dict[str, Any]) -> None:
         vars(self).update(vars(nn.Module()), _keywords=keywords, _fast=None, training=model.training)
         self._orig_mod = model

@@ -58,7 +58,7 @@ def trace(forward: Forward, shapes: list[Shape], hints: list[int]) -> Traced:
         run = dry_run(forward, intercept)
     except Obstacle as obstacle:
         # Replay meets such an obstacle too, if it can get that far.
-        is_sure = not any(recorder.doubt or recorder.has_halted for recorder in recorders)
+        is_sure = not any(recorder.doubt or recorder.has_failed for recorder in recorders)
         obstacle.evidence = Evidence([each.steps for each in recorders], False) if is_sure else recorders[0].evidence()
         raise
     except Error:
@@ -82,8 +82,8 @@ class Recorder(Interceptor):
         self.place: str | None = None
         """The user's line at which a call failed."""
         self._tracer = tracer
-        self.has_failed = self.has_halted = False
-        """Whether a torch call has raised an error, or has halted the forward."""
+        self.has_failed = False
+        """Whether it has failed in a way that replay would not, such as in a torch call."""
         self._sure_steps: list[Step] = []
         inputs = zip(self.call.inputs, shapes, self._input_strides(shapes), strict=True)
         self._stand_in_for_inputs([tracer.input(tensor, shape, False, strides) for tensor, shape, strides in inputs])
@@ -214,9 +214,9 @@ class Recorder(Interceptor):
 
     def _finish(self, text: str, outputs: list[Tensor], loss: Tensor | None) -> None:
         self._note_sure(Step(text, [], None))
-        self.has_failed = self.has_halted = True  # Replay does nothing of what follows, so it could not fail here.
+        self.has_failed = True  # Replay does nothing of what follows, so it could not fail here.
         self._trace_the_end(text, outputs, loss)
-        self.has_failed = self.has_halted = False
+        self.has_failed = False
 
     def _trace_the_end(self, text: str, outputs: list[Tensor], loss: Tensor | None) -> None:
         self.steps.append(Step(text, [], None))

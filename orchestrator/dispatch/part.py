@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..arguments import tree
 from ..arguments.call import outline_arguments
 from ..capture.forward import Entry, line_of
 from ..compat import children, private
@@ -26,7 +27,7 @@ _MAX_REPLAYS_A_PART = 32
 _MAX_SITUATIONS = 64
 
 
-class Doubt:
+class Fallback:
     """Why a forward runs plainly. It is judged again after 1, 2, 4, ... calls, since its cause may pass."""
 
     def __init__(self, reason: str, patience: float = 1, tries_children: bool = True) -> None:
@@ -38,10 +39,10 @@ class Part:
     def __init__(self, split: "Split", name: str, engine: Engine) -> None:
         self.name, self.engine = name, engine
         """The name is the module's in the model, and empty for the model itself."""
-        self.doubts: dict[Any, Doubt] = {}
+        self.fallbacks: dict[Any, Fallback] = {}
         """By situation."""
         self.seconds = 0.0
-        """Spent in a child's executables."""
+        """Spent in its executables."""
         self._split = split
         self._is_child = bool(name)
         self._calls = self._replays = 0
@@ -55,54 +56,55 @@ class Part:
         engine = self.engine
         if is_dynamo_compiling():  # The caller's own torch.compile is tracing this call, and compiles it itself.
             return engine.plain(args, kwargs, entry)
-        if self.doubts and not engine.has_bindings() and (doubt := self._standing_doubt(args, kwargs, entry)):
-            return self._split.run_plainly(self, doubt, args, kwargs, entry)
+        if self.fallbacks and not engine.has_bindings() and (fallback := self._standing_fallback(args, kwargs, entry)):
+            return self._split.run_plainly(self, fallback, args, kwargs, entry)
         try:
             outline, leaves = outline_arguments(args, kwargs)
             binding = engine.find((outline, private.modes(), entry), leaves.tensors, leaves.boxes)
+            found: Binding | Fallback | None = binding
             if binding is None or binding.executable.is_promise:
                 found = self._resolve(binding, leaves.tensors, args, kwargs, entry)
-            else:
-                found = binding
             if type(found) is Binding:
-                recompute = None
-                if found.executable.details.gradients:
-                    recompute = recompute_for(found, partial(engine.plain, entry=entry), outline, leaves.tensors)
-                if not self._is_child:
-                    return found.rebuild(found.run(leaves.tensors, (), recompute), leaves)
-                start = time.perf_counter()
-                result = found.rebuild(found.run(leaves.tensors, (), recompute), leaves)
-                self.seconds += time.perf_counter() - start
-                return result
+                return self._run(found, outline, leaves, entry)
         except Unsupported as error:
             if engine.config.fullgraph:
                 raise
-            found = doubt_for(error, engine)
+            found = fallback_for(error, engine)
         except RunError as error:
             from .refusals import after_refusal
 
             assert isinstance(found, Binding)
             return after_refusal(error, found, lambda: self.run_wholly_plain(args, kwargs, entry))
-        if isinstance(found, Doubt):
+        if isinstance(found, Fallback):
             return self._split.run_plainly(self, found, args, kwargs, entry)
         return self.run_wholly_plain(args, kwargs, entry)
 
-    def prepare(self, tensors: list[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome | Doubt | None:
+    def prepare(
+        self, tensors: list[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Outcome | Fallback | None:
         """Acquire a child's executable as a call would, without running it."""
         self._calls += 1
         found = self._resolve(None, tensors, args, kwargs, "hooks", prepares=True)
-        if isinstance(found, Doubt):
+        if isinstance(found, Fallback):
             self.keep(found, args, kwargs, "hooks")
         return self.engine.holdings.outcome_of(found.executable) if isinstance(found, Binding) else found
 
     def run_wholly_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Any:
         return children.call_routed(None, self.engine.plain, (args, kwargs, entry), {})
 
-    def keep(self, doubt: Doubt, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> None:
+    def keep(self, fallback: Fallback, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> None:
         """Call this once the plain forward has worked. A call that fails in eager too says nothing about the model."""
         situation = self._situation(args, kwargs, entry)
-        if self.doubts.get(situation) is not doubt:
-            self.doubts = dict([*self.doubts.items()][-_MAX_SITUATIONS:]) | {situation: doubt}
+        if self.fallbacks.get(situation) is not fallback:
+            self.fallbacks = dict([*self.fallbacks.items()][-_MAX_SITUATIONS:]) | {situation: fallback}
+
+    def _run(self, binding: Binding, outline: tree.Outline, leaves: tree.Leaves, entry: Entry) -> Any:
+        start, recompute = time.perf_counter(), None
+        if binding.executable.details.gradients:
+            recompute = recompute_for(binding, partial(self.engine.plain, entry=entry), outline, leaves.tensors)
+        result = binding.rebuild(binding.run(leaves.tensors, (), recompute), leaves)
+        self.seconds += time.perf_counter() - start
+        return result
 
     def _resolve(
         self,
@@ -112,19 +114,19 @@ class Part:
         kwargs: Mapping[str, Any],
         entry: Entry,
         prepares: bool = False,
-    ) -> Binding | Doubt | None:
+    ) -> Binding | Fallback | None:
         """What to do where no binding can run. None means that all of this module runs plainly, this once."""
         if children.must_be_plain():
             return None
-        if doubt := self._standing_doubt(args, kwargs, entry):
-            return doubt
+        if fallback := self._standing_fallback(args, kwargs, entry):
+            return fallback
         situation = self._situation(args, kwargs, entry)
         if self._is_child and not found:
             if any(type(tensor) is Tensor and not tensor.numel() for tensor in tensors[:1]):
                 return None  # Size 0 would take an executable of its own, for no work.
-            if doubt := self._past_a_bound(situation):
-                return doubt
-        earlier, start = self.doubts.get(situation), time.perf_counter()
+            if fallback := self._past_a_bound(situation):
+                return fallback
+        earlier, start = self.fallbacks.get(situation), time.perf_counter()
         try:
             binding = (
                 self.engine.bind(args, kwargs, entry) if prepares else self.engine.resolve(found, args, kwargs, entry)
@@ -132,23 +134,23 @@ class Part:
         except CacheMiss:
             if not earlier:
                 raise
-            return Doubt(earlier.reason, earlier.patience * 2)
+            return Fallback(earlier.reason, earlier.patience * 2)
         except (CompileError, Unsupported) as error:
             config = self.engine.config  # A server with on_miss="eager" goes on answering in any case.
             if isinstance(error, CompilerMissing) or (config.fullgraph and config.on_miss != "eager"):
                 raise
-            return doubt_for(error, self.engine, earlier.patience * 2 if earlier else 1)
+            return fallback_for(error, self.engine, earlier.patience * 2 if earlier else 1)
         finally:
             self._split.seconds -= (time.perf_counter() - start) * (self._is_child and not prepares)
         if earlier and (binding or self.engine.has_bindings()):
-            self.doubts = {other: doubt for other, doubt in self.doubts.items() if other != situation}
-            if not self.doubts and not self._is_child:  # The model is whole now, so its parts are of no more use.
+            self.fallbacks = {other: fallback for other, fallback in self.fallbacks.items() if other != situation}
+            if not self.fallbacks and not self._is_child:  # The model is whole now, so its parts are of no more use.
                 self._split.parts = {}
         if binding and self._is_child:
             self._keys.setdefault(situation, set()).add(binding.executable.key)
         return binding
 
-    def _past_a_bound(self, situation: Any) -> Doubt | None:
+    def _past_a_bound(self, situation: Any) -> Fallback | None:
         self._replays += 1
         if len(self._keys.get(situation, ())) >= MAX_EXECUTABLES_A_PART:
             cause = f"it has needed {MAX_EXECUTABLES_A_PART} executables, and would need another"
@@ -156,24 +158,26 @@ class Part:
             cause = "an attribute or an argument that is no tensor keeps changing, and each change costs a replay"
         else:
             return None
-        return Doubt(f"{line_of(self.engine.model)} runs plainly: {cause}", float("inf"), tries_children=False)
+        return Fallback(f"{line_of(self.engine.model)} runs plainly: {cause}", float("inf"), tries_children=False)
 
-    def _standing_doubt(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Doubt | None:
-        doubt = self.doubts.get(self._situation(args, kwargs, entry)) if self.doubts else None
-        if doubt is None or doubt.calls_left <= 0:
+    def _standing_fallback(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Fallback | None:
+        fallback = self.fallbacks.get(self._situation(args, kwargs, entry)) if self.fallbacks else None
+        if fallback is None or fallback.calls_left <= 0:
             return None
-        doubt.calls_left -= 1
-        return doubt
+        fallback.calls_left -= 1
+        return fallback
 
     def _situation(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Any:
-        """What a doubt holds for. It is coarse, since a doubt that is applied too widely costs only speed."""
+        """What a fallback holds for. It is coarse, since a fallback that is applied too widely costs only speed."""
         values = (value if type(value) is bool else type(value) for value in (*args, *kwargs.values()))
         return entry, private.modes(), self.engine.model.training, *kwargs, *values
 
 
-def doubt_for(error: Exception, engine: Engine, patience: float = 1) -> Doubt:
+def fallback_for(error: Exception, engine: Engine, patience: float = 1) -> Fallback:
     if isinstance(error, Obstacle):
         reason = error.reason
     else:
         reason = f"{line_of(engine.model)} cannot be compiled: {str(error).splitlines()[0]}"
-    return Doubt(reason, patience, tries_children=not (engine.config.fullgraph or isinstance(error, UnsupportedMode)))
+    return Fallback(
+        reason, patience, tries_children=not (engine.config.fullgraph or isinstance(error, UnsupportedMode))
+    )

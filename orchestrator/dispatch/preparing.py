@@ -14,7 +14,7 @@ from ..compat import children
 from ..errors import CompileError
 from ..guards.rehearsal import rehearsing
 from ..outcome import Outcome
-from .part import Doubt, Part
+from .part import Fallback, Part
 
 if TYPE_CHECKING:
     from .split import Split
@@ -33,15 +33,15 @@ class _ChildCall(NamedTuple):
     seconds: float
 
 
-def prepare_parts(split: "Split", doubt: Doubt, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
+def prepare_parts(split: "Split", fallback: Fallback, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
     """Raises `CompileError` if the plain model fails, or no part of it can be compiled."""
     try:
         calls = _rehearse(split, args, kwargs)
     except Exception as error:
-        raise CompileError(f"{doubt.reason}. The plain model fails too: {type(error).__name__}: {error}") from error
+        raise CompileError(f"{fallback.reason}. The plain model fails too: {type(error).__name__}: {error}") from error
     outcomes = {outcome.key: outcome for outcome in _prepare(calls)}
     if not outcomes:
-        raise CompileError(f"{doubt.reason}. None of its children can be compiled either")
+        raise CompileError(f"{fallback.reason}. None of its children can be compiled either")
     return Outcome.of_parts([*outcomes.values()])
 
 

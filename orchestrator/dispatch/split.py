@@ -22,7 +22,7 @@ from ..errors import CompileError, CompilerMissing, Unsupported
 from ..outcome import Outcome
 from ..timing.log import logger
 from .engine import Engine
-from .part import Doubt, Part, doubt_for
+from .part import Fallback, Part, fallback_for
 
 _MAX_GUESTS = 256
 """Parts that are not among the model's modules. Each is kept alive, so a forward must not add them without end."""
@@ -40,18 +40,18 @@ class Split:
         self._has_warned = False
 
     def run_plainly(
-        self, part: Part, doubt: Doubt, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry
+        self, part: Part, fallback: Fallback, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry
     ) -> Any:
-        router = self._route if doubt.tries_children and not children.must_be_plain() else None
+        router = self._route if fallback.tries_children and not children.must_be_plain() else None
         start = time.perf_counter()
         try:
             result = children.call_routed(router, part.engine.plain, (args, kwargs, entry), {})
         finally:
             if part is self.root:
                 self.seconds += time.perf_counter() - start
-        part.keep(doubt, args, kwargs, entry)
+        part.keep(fallback, args, kwargs, entry)
         if part is self.root and not self._has_warned:
-            self._warn(doubt)
+            self._warn(fallback)
         return result
 
     def call_with_parts(self, method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -69,16 +69,16 @@ class Split:
         except (CompileError, Unsupported) as error:
             if isinstance(error, CompilerMissing) or self.root.engine.config.fullgraph:
                 raise
-            doubt = doubt_for(error, self.root.engine)
-        outcome = prepare_parts(self, doubt, args, kwargs)
-        self.root.keep(doubt, args, kwargs, "call")
+            fallback = fallback_for(error, self.root.engine)
+        outcome = prepare_parts(self, fallback, args, kwargs)
+        self.root.keep(fallback, args, kwargs, "call")
         if not self._has_warned:
-            self._warn(doubt)
+            self._warn(fallback)
         return outcome
 
     def close(self) -> None:
         self.root.engine.close()
-        self.root.doubts, self.parts, self._names, self.seconds = {}, {}, {}, 0.0
+        self.root.fallbacks, self.parts, self._names, self.seconds = {}, {}, {}, 0.0
 
     def part_for(self, module: nn.Module) -> Part | None:
         """None for a module that is not judged, and simply runs. The modules that it calls may still be."""
@@ -113,13 +113,13 @@ class Split:
         part = self.part_for(module)
         return part.as_child if part and not children.will_be_recomputed() else None
 
-    def _warn(self, doubt: Doubt) -> None:
+    def _warn(self, fallback: Fallback) -> None:
         self._has_warned = True
         model = type(self.root.engine.model).__name__
-        way = "and its children are compiled where they can be" if doubt.tries_children else "as a whole"
-        logger.warning("%s runs plainly, %s (see orchestrator.explain): %s", model, way, doubt.reason)
+        way = "and its children are compiled where they can be" if fallback.tries_children else "as a whole"
+        logger.warning("%s runs plainly, %s (see orchestrator.explain): %s", model, way, fallback.reason)
         if settings.environment("COLLECT"):
-            atexit.register(self._report_if_nothing_compiled, model, doubt.reason)
+            atexit.register(self._report_if_nothing_compiled, model, fallback.reason)
 
     def _report_if_nothing_compiled(self, model: str, reason: str) -> None:
         from ..acquire.background import report_failure

@@ -26,8 +26,8 @@ def export(split: Split, destination: archive.File, weights: bool = True) -> Non
     engine = split.root.engine
     bindings = [binding for binding in engine.bindings() if _is_for_inference(binding) and _is_current(binding)]
     if not bindings:
-        for doubt in split.root.doubts.values():
-            raise CompileError(f"an export needs one graph, but {doubt.reason}")
+        for fallback in split.root.fallbacks.values():
+            raise CompileError(f"an export needs one graph, but {fallback.reason}")
         raise UsageError(
             "there is nothing to export: call or prepare the model, as it is now, under torch.no_grad() first"
         )
