@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 300  # A background build has a low priority, and other tests keep the cores busy.
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.005)
