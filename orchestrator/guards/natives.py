@@ -42,7 +42,7 @@ _EVERYTHING = None
 _PURE_FUNCTIONS = {
     **dict.fromkeys(("math", "cmath", "itertools", "_functools", "_abc", "_warnings", "_struct", "_json"), _EVERYTHING),
     "builtins": """
-        abs all any ascii bin callable chr delattr dir divmod format getattr hasattr hash hex isinstance issubclass
+        abs all any ascii bin callable chr delattr dir divmod format getattr hasattr hash hex id isinstance issubclass
         iter len locals max min next oct ord pow repr round setattr sorted sum vars __build_class__
     """,
     "_operator": """

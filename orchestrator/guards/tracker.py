@@ -23,7 +23,7 @@ from .bytecode import Expression, Use
 from .places import CANNOT_TELL, own_attributes, values_of
 from .reach import Reach
 
-_NOTABLE_NAMES = natives.LOOKUPS | natives.SETTERS | natives.CHANGING_METHODS | {"attrgetter", "globals"}
+_NOTABLE_NAMES = natives.LOOKUPS | natives.SETTERS | natives.CHANGING_METHODS | {"attrgetter", "globals", "id"}
 _COPY, _DEEP_COPY = copy.copy.__code__, copy.deepcopy.__code__
 _CHANGEABLE = (*natives.CONTAINERS, np.ndarray)
 _HASHED_NATIVELY = (str, int, float, bool, type(None), tuple, *purity.VALUE_TYPES)
@@ -229,6 +229,9 @@ class Tracker:
         for owner in values_of(call.arguments[0], frame):
             if name in natives.LOOKUPS:
                 self._look_up(frame, owner, values_of(call.arguments[1], frame) if call.arguments[1:] else [], is_named)
+            elif name == "id":
+                if not self._is_shared(owner):  # A stand-in or a copy has another id than the real thing.
+                    self.before_opaque(frame, name, id)
             elif name == "setattr" and issubclass(type(owner), nn.Module):
                 continue  # `before_setting` hears of it, with its value.
             elif owner is CANNOT_TELL or self._is_shared(owner):

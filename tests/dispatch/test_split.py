@@ -117,6 +117,7 @@ FIRST, SENTINEL = Mode(), rows()
             lambda self, x: self.body(x) * (2 + isinstance(x, nn.Parameter)),
             lambda: [(rows(),), (nn.Parameter(rows()),)],
         ),
+        (lambda self, x: self.body(x) * {id(SENTINEL): 3}.get(id(x), 2), lambda: [(rows(),), (SENTINEL,)]),
         (lambda self, x: self.body(x) * (2 + (x is SENTINEL)), lambda: [(rows(),), (SENTINEL,)]),
         (lambda self, x, mode: self.body(x) * (2 + (mode is FIRST)), lambda: [(rows(), Mode()), (rows(), FIRST)]),
         (lambda self, x, mode: self.body(x) * {FIRST: 3}.get(mode, 2), lambda: [(rows(), FIRST), (rows(), Mode())]),
