@@ -146,9 +146,9 @@ def test_one_library_convolves_every_batch(inference):
 
 def test_gradients_under_autocast(training):
     model = nn.Sequential(nn.Linear(128, 192), nn.GELU(), nn.Linear(192, 128))
-    fast, x = orchestrator.compile(model, target=TARGET), torch.randn(6, 128, requires_grad=True)
+    fast, x = orchestrator.compile(model, target=TARGET), torch.randn(32, 128, requires_grad=True)
     with torch.autocast("cpu"):
         outputs = fast(x), model(x)
-    found, expected = ([y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])] for y in outputs)
+    found, expected = ([y, *torch.autograd.grad(y.square().sum() / 8, [x, *model.parameters()])] for y in outputs)
     torch.testing.assert_close(found, expected, atol=2e-2, rtol=2e-2)
     built_with_passes(fast)

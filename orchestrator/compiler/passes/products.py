@@ -23,6 +23,8 @@ _NARROWEST_SLICE = 96
 _VECTOR = 16
 """Inductor vectorises a read across slices only if their width is a multiple of its vectors'."""
 _INNER_SLICES = 4
+_ROWS_TO_WIDEN = 32
+"""With fewer rows, as a free number may be, copying a 16-bit weight to float32 costs more than it saves."""
 _LARGEST_WIDENED = 4 * 2**20
 """The most elements of a 16-bit weight that are held as float32 at one time."""
 
@@ -56,7 +58,8 @@ def _in_slices(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
         return None
     if are_fixed(rows) and rows == 1 and weight.is_contiguous():  # The generated loop would read down its columns.
         return None
-    if _has_few_rows(setting, x) and weight.is_contiguous() and weight.shape[0] % _INNER_SLICES == 0:
+    has_few_rows = rows <= _FEW_ROWS if are_fixed(rows) else setting.is_decoding
+    if has_few_rows and weight.is_contiguous() and weight.shape[0] % _INNER_SLICES == 0:
         return _by_inner_slices(x, weight)
     return by_column_slices(x, weight)
 
@@ -95,21 +98,17 @@ def _by_inner_slices(x: Tensor, weight: Tensor) -> Tensor:
 
 def _in_float32(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
     """The product of 16-bit operands, which eager too accumulates in float32."""
-    is_large = weight.numel() > _LARGEST_WIDENED
-    if (is_large or _has_few_rows(setting, x)) and weight.t().is_contiguous():
-        # One generated loop widens each row of the stored weight in registers, and uses it for every row of x.
-        sums = inductor.stored((weight.t().float()[:, None] * _computed_once(x.float())).sum(2))
-        return sums.t().clone(memory_format=torch.contiguous_format)
-    if is_large:
-        return None
-    x, weight = x.float(), weight.float()
-    product = _in_slices(setting, x, weight)
-    return torch.mm(x, weight) if product is None else product
-
-
-def _has_few_rows(setting: Setting, x: Tensor) -> bool:
     rows = x.shape[0]
-    return 0 < rows <= _FEW_ROWS if are_fixed(rows) else setting.is_decoding
+    if are_fixed(rows) and rows >= _ROWS_TO_WIDEN and weight.numel() <= _LARGEST_WIDENED:
+        x, weight = x.float(), weight.float()
+        product = _in_slices(setting, x, weight)
+        return torch.mm(x, weight) if product is None else product
+    if not weight.t().is_contiguous():
+        return None
+    # One generated loop widens each row of the stored weight in registers, and uses it for every row of x.
+    sums = (weight.t().float()[:, None] * _computed_once(x.float())).sum(2)
+    sums = inductor.stored(sums.view(-1)).view(sums.shape)  # Flat, or ordering its strides would ask about the rows.
+    return sums.t().clone(memory_format=torch.contiguous_format)
 
 
 def _computed_once(x: Tensor) -> Tensor:
