@@ -25,10 +25,12 @@ if TYPE_CHECKING:
 MAX_EXECUTABLES_A_PART = 8
 _MAX_REPLAYS_A_PART = 32
 _MAX_SITUATIONS = 64
+# To judge a forward again costs about one call of it. Most causes that pass, such as a lazy layer, do so at once.
+_PATIENCE_GROWTH = 32
 
 
 class Fallback:
-    """Why a forward runs plainly. It is judged again after 1, 2, 4, ... calls, since its cause may pass."""
+    """Why a forward runs plainly. Its cause may pass, so it is judged again after `patience` calls."""
 
     def __init__(self, reason: str, patience: float = 1, tries_children: bool = True) -> None:
         self.reason, self.patience, self.tries_children = reason, patience, tries_children
@@ -134,12 +136,12 @@ class Part:
         except CacheMiss:
             if not earlier:
                 raise
-            return Fallback(earlier.reason, earlier.patience * 2)
+            return Fallback(earlier.reason, earlier.patience * _PATIENCE_GROWTH)
         except (CompileError, Unsupported) as error:
             config = self.engine.config  # A server with on_miss="eager" goes on answering in any case.
             if isinstance(error, CompilerMissing) or (config.fullgraph and config.on_miss != "eager"):
                 raise
-            return fallback_for(error, self.engine, earlier.patience * 2 if earlier else 1)
+            return fallback_for(error, self.engine, earlier.patience * _PATIENCE_GROWTH if earlier else 1)
         finally:
             self._split.seconds -= (time.perf_counter() - start) * (self._is_child and not prepares)
         if earlier and (binding or self.engine.has_bindings()):
