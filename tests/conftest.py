@@ -1,11 +1,14 @@
 import logging
 import os
+import signal
 
 import pytest
 
 pytest.register_assert_rewrite("support")
 # Tests run side by side with their own child processes, where OpenMP's busy waiting only steals time.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# A shell starts a background job with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -245,7 +245,9 @@ class Replayer(Interceptor):
 
     def _confirm_verdict(self) -> None:
         if verdict := self._verdict:
-            if (code := bytecode.checksum(filter(origins.is_users, self.reach.entered.values()))) != verdict.code:
+            # A named tuple's generated constructor passes for a user's code, and a filled cache may skip a call of it.
+            codes = [each for each in self.reach.entered.values() if "_tuple_new" not in each.co_names]
+            if (code := bytecode.checksum(filter(origins.is_users, codes))) != verdict.code:
                 raise OtherCode(code, self._position)
             places = (self._place() or "", self.forward.line, verdict.place)
             raise Halt(next(place for place in places if place.endswith(verdict.place)), verdict.cause)

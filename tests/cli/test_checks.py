@@ -37,7 +37,9 @@ def project(orchestrate, tmp_path):
         (tmp_path / "orchestrate.toml").write_text("".join(map(JOB.format, modes)))
         line = [sys.executable, "-B", "-m", "orchestrator", *arguments]
         done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
-        return done.returncode, done.stdout + done.stderr * (done.stdout.endswith("failed\n"))
+        return done.returncode, done.stdout + done.stderr * (
+            done.stdout.endswith("failed\n") or " failed in " in done.stdout
+        )
 
     return command
 
@@ -95,12 +97,12 @@ def nothing_to_compile():
 def test_a_split_model_is_compiled_explained_and_verified(project, tmp_path):
     (tmp_path / "split.py").write_text(SPLIT)
     (tmp_path / "split.toml").write_text(JOB.format("inference").replace("models.py", "split.py"))
-    assert project("compile", "split.toml")[0] == 0
-    status, output = project("explain", "split.toml")
+    assert project("compile", "-f", "split.toml")[0] == 0
+    status, output = project("explain", "-f", "split.toml")
     assert status == 0
     assert f"the model (Gated): plain; {tmp_path}/split.py:11" in output
     assert "body (Sequential): compiled" in output
-    status, output = project("verify", "split.toml")
+    status, output = project("verify", "-f", "split.toml")
     assert (status, output.count("equal")) == (0, 3), output
     status, output = project("compile", "split.py:nothing_to_compile")
     assert (status, "None of its children can be compiled" in output) == (1, True)

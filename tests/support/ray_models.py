@@ -11,30 +11,45 @@ from torch import nn
 
 
 class Net(nn.Module):
-    """The first worker to trace one outside the cache `spare` says where it is in the file `trap`, and hangs."""
-
-    def __init__(self, width, trap, spare):
+    def __init__(self, width):
         super().__init__()
         self.linear = nn.Linear(4, width)
-        self.trap, self.spare = trap, spare
 
     def forward(self, x):
-        if self.trap and not (cache := os.environ["ORCHESTRATE_CACHE_DIR"]).startswith(self.spare):
-            with contextlib.suppress(FileExistsError):
-                Path(self.trap).symlink_to(f"{cache}/{os.getpid()}")
-                time.sleep(600)
         return self.linear(x).relu()
 
 
+def after_each_trace(action):
+    """The action runs while the compile holds its lock. In the forward, it would make the model run plainly."""
+
+    def notice(record):
+        event = getattr(record, "event", None)
+        if event and event.phase == "trace":
+            action()
+        return True
+
+    logging.getLogger("orchestrator").addFilter(notice)
+
+
 def net(width=1, unused=None, trap=None, spare="nothing"):
-    print(f"built in {Path(os.environ['ORCHESTRATE_CACHE_DIR']).parents[3].name}")
-    return Net(width, trap, spare).eval(), (torch.randn(2, 4),)
+    """The first worker to trace one outside the cache `spare` says where it is in the file `trap`, and hangs."""
+    cache = os.environ["ORCHESTRATE_CACHE_DIR"]
+    print(f"built in {Path(cache).parents[3].name}")
+
+    def hang():
+        with contextlib.suppress(FileExistsError):
+            Path(trap).symlink_to(f"{cache}/{os.getpid()}")
+            time.sleep(600)
+
+    if trap and not cache.startswith(spare):
+        after_each_trace(hang)
+    return Net(width).eval(), (torch.randn(2, 4),)
 
 
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
-        self.inner = Net(2, None, "nothing")
+        self.inner = Net(2)
 
     def forward(self, x):
         return self.inner(x if x.sum() > 0 else -x)
@@ -47,15 +62,12 @@ def split():
 def meeting(place, width, unused=None):
     """Its compile, which holds the lock, does not end until one of another width has begun."""
 
-    def meet(record):
-        event = getattr(record, "event", None)
-        if event and event.phase == "trace":
-            Path(place, f"tracing-{width}").touch()
-            while len([*Path(place).glob("tracing-*")]) < 2:
-                time.sleep(0.05)
-        return True
+    def meet():
+        Path(place, f"tracing-{width}").touch()
+        while len([*Path(place).glob("tracing-*")]) < 2:
+            time.sleep(0.05)
 
-    logging.getLogger("orchestrator").addFilter(meet)
+    after_each_trace(meet)
     return net(width)
 
 
