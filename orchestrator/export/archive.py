@@ -10,6 +10,7 @@ import collections
 import contextlib
 import os
 import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -68,11 +69,11 @@ def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def read_tensors(archive: zipfile.ZipFile, name: str) -> dict[str, Tensor]:
-    """safetensors maps a file where it would copy bytes twice more, so the member becomes a file in memory."""
-    with os.fdopen(os.memfd_create(name), "wb") as file, archive.open(name) as member:
+    """safetensors maps a file where it would copy bytes twice more, so the member becomes a temporary file."""
+    with tempfile.NamedTemporaryFile() as file, archive.open(name) as member:
         shutil.copyfileobj(member, file, _CHUNK)
         file.flush()
-        return safetensors.torch.load_file(f"/proc/self/fd/{file.fileno()}")
+        return safetensors.torch.load_file(file.name)
 
 
 def encode_outline(outline: tree.Outline) -> Any:
