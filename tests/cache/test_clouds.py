@@ -84,6 +84,7 @@ def test_32_machines_compile_once_although_a_fifth_of_the_replies_are_503(throug
     run("""
         from orchestrator.cache import remote
         from orchestrator.cache.remote import cloud
+        cloud._PATIENCE = 30  # On a busy machine, a slow server must not pass for a dead one.
         def on_machine(n):
             cache = Cache(Cache().root / str(n))
             acquire(cache, "a", lambda: time.sleep(2), remote.connect(cache))

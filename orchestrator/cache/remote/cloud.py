@@ -88,7 +88,8 @@ class Bucket:
         return self._client(_PATIENCE_WITH_A_WRITE + size // _SLOWEST_UPLOAD)
 
     @contextlib.contextmanager
-    def _client(self, patience: int = _PATIENCE) -> Iterator[Any]:
+    def _client(self, patience: int | None = None) -> Iterator[Any]:
+        patience = patience or _PATIENCE
         if self._options is None:
             self._options = aws.store_options(_PATIENCE) if self._scheme == "s3" else {}
         try:
