@@ -43,6 +43,7 @@ BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", *BACKWARD_HOOK_TABLES)
 WEIGHT_TABLES = ("_parameters", "_buffers")
 CHILD_TABLE = "_modules"
+OWNED_TABLES = (*WEIGHT_TABLES, CHILD_TABLE)
 DETECT_CAUSAL_MASK = (torch.nn.modules.transformer, "_detect_is_causal_mask")
 
 

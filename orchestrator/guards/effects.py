@@ -106,7 +106,7 @@ class Barrier(Tracker):
         self._require_repeatable(frame, f"{type(module).__name__}.{name}", value)
         if name in table and type(table) is dict:
             self.before_assigning(frame, table, name, name)
-        elif frame.f_code is purity.REGISTER_BUFFER or any(name in vars(module)[each] for each in _OWNED_TABLES):
+        elif frame.f_code is purity.REGISTER_BUFFER or any(name in vars(module)[each] for each in private.OWNED_TABLES):
             self.before_changing(frame, module, name)
         else:
             self.before_assigning(frame, vars(module), name, name)
@@ -157,9 +157,6 @@ class Barrier(Tracker):
             return
         self.halt = self.halt or Halt(origins.users_line(traceback.walk_stack(frame)), cause)
         raise self.halt
-
-
-_OWNED_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE)
 
 
 class _PrivateTable(MutableMapping[str, Any]):

@@ -19,7 +19,6 @@ CANNOT_TELL: Any = object()
 """Stands for a value that only running the code would give."""
 
 _NEW = object()  # It stands for what the line itself makes, which is not shared, though what it holds may be.
-_MODULE_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE)
 _SIMPLE_KEYS = (str, int, bool, type(None))
 _COPIERS = ("list", "dict", "set", "sorted", "tuple")
 
@@ -83,7 +82,7 @@ def _attribute(owner: Any, name: str) -> Any:
         return attributes[name]
     if owner is CANNOT_TELL or issubclass(kind, (Tensor, np.ndarray)):  # As with `x.data`, a write reaches the owner.
         return owner
-    for table in _MODULE_TABLES if issubclass(kind, nn.Module) else ():
+    for table in private.OWNED_TABLES if issubclass(kind, nn.Module) else ():
         if name in attributes.get(table, ()):
             return attributes[table][name]
     found = inspect.getattr_static(owner, name, CANNOT_TELL)
@@ -101,7 +100,7 @@ def _items(owner: Any, keys: list[Any]) -> Iterable[Any]:
     if kind in (list, tuple, deque):
         return [*owner]
     if issubclass(kind, (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)):
-        return [item for table in _MODULE_TABLES for item in vars(owner)[table].values()]
+        return [item for table in private.OWNED_TABLES for item in vars(owner)[table].values()]
     return [owner if issubclass(kind, (Tensor, np.ndarray)) else CANNOT_TELL]
 
 

@@ -30,7 +30,7 @@ from .places import own_attributes, parts_of
 from .snapshot import ABSENT, Notes, read_field
 
 AN_ARGUMENT = "an argument"
-_MODULE_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE, *private.HOOK_TABLES)
+_MODULE_TABLES = (*private.OWNED_TABLES, *private.HOOK_TABLES)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 # Python, or we, call these without their names appearing in any code.
 _IMPLICIT_NAMES = (

@@ -70,7 +70,7 @@ class _Rehearsal(Tracker):
             self._undo.callback(Write(namespace, key, name, ABSENT, namespace.get(key, ABSENT)).apply)
 
     def before_setting(self, frame: FrameType, module: nn.Module, name: str, value: Any) -> None:
-        for table in (vars(module), *map(vars(module).get, (*private.WEIGHT_TABLES, private.CHILD_TABLE))):
+        for table in (vars(module), *map(vars(module).get, private.OWNED_TABLES)):
             if type(table) is dict:
                 self.before_assigning(frame, table, name, name)
 

@@ -18,7 +18,6 @@ import numpy as np
 from ..compat import private
 
 ABSENT: Any = object()
-_OWNED_TABLES = (*private.WEIGHT_TABLES, private.CHILD_TABLE)
 
 
 class Notes:
@@ -79,7 +78,7 @@ class Snapshot:
         self._values = [*chain.from_iterable(old for _, old in sequences), *(field[2] for field in fields)]
         self._polls, self._values = [poll for poll, _ in notes.polls], self._values + [old for _, old in notes.polls]
         self._readers, self._readings = [read for read, _ in notes.readings], [old for _, old in notes.readings]
-        self._weights = [(table, old) for name, table, old in notes.tables if old and name in _OWNED_TABLES]
+        self._weights = [(table, old) for name, table, old in notes.tables if old and name in private.OWNED_TABLES]
 
     def holds(self) -> bool:
         fields = map(getattr, self._owners, self._fields)
