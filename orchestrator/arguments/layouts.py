@@ -1,4 +1,4 @@
-"""The order of a tensor's axes in memory.
+"""Where a tensor lies in memory, and the order of its axes there.
 
 An executable reads its inputs densely, so one with gaps is copied. But a result's strides follow the order of the
 input's axes, as a channels-last image gives channels-last features. So each order has an executable of its own.
@@ -11,6 +11,17 @@ from torch import Tensor
 
 Order = Sequence[int] | None
 """The axes from the outermost to the innermost, or None for the usual order."""
+
+
+def address_of(tensor: Tensor) -> int:
+    """That of its storage, which all its views have in common."""
+    return tensor.untyped_storage().data_ptr()
+
+
+def extent_of(tensor: Tensor) -> int:
+    """How many elements of memory it spans, from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
 
 
 def order_of(tensor: Tensor) -> Order:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import sizes, tree
+from ..arguments import layouts, sizes, tree
 from ..arguments.call import Shape
 from ..compat import private
 from ..errors import Obstacle
@@ -290,7 +290,7 @@ def _new_in(answer: Any) -> list[Any]:
 
 def _address(tensor: Tensor) -> int:
     with private.without_function_modes():
-        return tensor.untyped_storage().data_ptr()
+        return layouts.address_of(tensor)
 
 
 def _read_size(name: str, shape: torch.Size, dim: int | None = None) -> Any:

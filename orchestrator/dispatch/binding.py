@@ -75,7 +75,7 @@ class Binding:
         self._needs_layout = plan.reads_layout or any(at < len(call.inputs) for at in executable.details.exposed)
         self._inputs_fit = private.tensor_guard(call.inputs, geometry=call.exact)
         self._weights_fit = private.tensor_guard(consulted, geometry=True)
-        self._addresses = {*map(_address, plan.captured)} if executable.mutated else None
+        self._addresses = {*map(layouts.address_of, plan.captured)} if executable.mutated else None
         self._obstacle = _obstacle(executable, call.inputs + plan.captured)
 
     def accepts(self, tensors: list[Tensor], boxes: Sequence[Any] = ()) -> bool:
@@ -110,7 +110,7 @@ class Binding:
         executable, plan = self.executable, self.plan
         inputs = [*map(tensors.__getitem__, self._order)]
         if self._addresses is not None:
-            addresses = {*map(_address, inputs)}
+            addresses = {*map(layouts.address_of, inputs)}
             may_overlap = len(addresses) < len(inputs) or not addresses.isdisjoint(self._addresses) or plan.assignments
             if may_overlap and (obstacle := _obstacle(executable, [*inputs, *self.captured])):
                 raise obstacle
@@ -194,23 +194,18 @@ def _obstacle(executable: Executable, tensors: list[Tensor]) -> UsageError | Non
         )
     by_address: dict[int, list[int]] = {}
     for index, tensor in enumerate(tensors if executable.mutated else ()):
-        by_address.setdefault(_address(tensor), []).append(index)
+        by_address.setdefault(layouts.address_of(tensor), []).append(index)
     for index in (index for index in executable.mutated if index < len(tensors)):
         if any(
             other != index and _overlap(tensors[index], tensors[other])
-            for other in by_address[_address(tensors[index])]
+            for other in by_address[layouts.address_of(tensors[index])]
         ):
             return Unsupported("it changes a tensor in place that overlaps another input or a weight; pass a clone")
     return None
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def _overlap(first: Tensor, second: Tensor) -> bool:
     def end(tensor: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr() + (last + 1) * tensor.element_size()
+        return tensor.data_ptr() + layouts.extent_of(tensor) * tensor.element_size()
 
     return bool(first.numel() and second.numel()) and first.data_ptr() < end(second) and second.data_ptr() < end(first)

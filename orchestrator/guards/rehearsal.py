@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..arguments.layouts import address_of
 from ..compat import private
 from ..compat.operators import BeforeEachEffect
 from . import natives
@@ -101,7 +102,7 @@ class _Rehearsal(Tracker):
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+    return address_of(tensor) if tensor.layout == torch.strided else 0
 
 
 def _refill_if_changed(container: Any, old: Any) -> None:

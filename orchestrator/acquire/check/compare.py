@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...arguments.layouts import is_dense
 from ...notation import name_of
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -45,7 +46,7 @@ def typical(sizes: Tensor) -> float:
 def other_order(found: Tensor, expected: Tensor) -> list[int] | None:
     """The axes from the outermost in memory to the innermost, if `expected` is dense in that order and `found` not."""
     order = sorted(range(expected.dim()), key=lambda axis: -expected.stride()[axis])
-    return order if expected.permute(order).is_contiguous() and not found.permute(order).is_contiguous() else None
+    return order if is_dense(expected, order) and not is_dense(found, order) else None
 
 
 def is_inexact(tensor: Tensor) -> bool:

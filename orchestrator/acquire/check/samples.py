@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...arguments.layouts import extent_of
 from ...capture.dry_run import DryRun
 from ...compiler.graph import Graph, Input, all_inputs, symbols_in
 from ...notation import evaluate, first_broken
@@ -44,7 +45,7 @@ class Sample(NamedTuple):
 
 def copy_of(tensor: Tensor) -> Tensor:
     """With the same strides, even where elements overlap."""
-    memory = tensor.as_strided([_extent(tensor.shape, tensor.stride())], [1])
+    memory = tensor.as_strided([extent_of(tensor)], [1])
     return memory.clone().as_strided(tensor.shape, tensor.stride())
 
 
@@ -162,7 +163,3 @@ def _another_size(size: int) -> int:
 
 def _is_uniform(tensor: Tensor) -> bool:
     return tensor.numel() > 1 and torch.equal(tensor, tensor[(0,) * tensor.dim()].expand_as(tensor))
-
-
-def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
