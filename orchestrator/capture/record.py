@@ -1,6 +1,5 @@
 """A real trace: run the forward on fake tensors, for its graph and its recording at once. Imported only on a miss."""
 
-import sys
 import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from ..arguments.call import Shape
 from ..compat import private, purity
+from ..compat.tracing import DATA_DEPENDENT
 from ..compiler.graph import Graph
 from ..compiler.trace import gradients, optimizers
-from ..compiler.trace.tracer import DATA_DEPENDENT, Tracer, Untraceable
+from ..compiler.trace.tracer import Tracer, Untraceable
 from ..errors import Error, Obstacle
 from ..guards import origins
 from ..notation import name_of
@@ -107,7 +107,7 @@ class Recorder(Interceptor):
                 return super().__torch_function__(func, types, args, kwargs)
             except Exception:
                 self.has_failed = True
-                self.place = self.place or origins.users_line(traceback.walk_stack(sys._getframe()))
+                self.place = self.place or self._place()
                 raise
 
     def size_text(self, size: Any) -> str:

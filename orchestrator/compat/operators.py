@@ -1,4 +1,4 @@
-"""Seeing this thread draw from torch's random generator, or write to a tensor."""
+"""Seeing this thread's ATen calls, such as those that draw from the random generator or write to a tensor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +8,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
-class BeforeEachEffect(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch imports Dynamo, which takes a second, and slows every call to hide it from Dynamo."""
+        return False
+
+
+class BeforeEachEffect(DispatchMode):
     def __init__(self, before_drawing: Callable[[], None], before_writing: Callable[[torch.Tensor], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._before_drawing, self._before_writing = before_drawing, before_writing
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch imports Dynamo, which takes a second, only to tell it to stay away."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags:

@@ -15,7 +15,7 @@ with essential():
     from torch._dispatch.python import enable_python_dispatcher
     from torch._prims_common import suggest_memory_format
     from torch._subclasses import fake_tensor
-    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._python_dispatch import _disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map_only
 
     FakeTensor = fake_tensor.FakeTensor
@@ -27,13 +27,6 @@ __all__ = ["suggest_memory_format", "tree_leaves", "tree_map_only"]
 
 SLICES_NEED_KNOWN_BOUNDS = torch.__version__ < "2.13"
 """Such a release gives up on a slice unless it knows on which side of a free size the bounds lie."""
-
-
-class DispatchMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch wraps `__torch_dispatch__` to hide it from Dynamo, which slows every call."""
-        return False
 
 
 @contextlib.contextmanager

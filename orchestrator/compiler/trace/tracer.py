@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...compat import private, tracing
+from ...compat.operators import DispatchMode
 from ...compat.tracing import storage_of
 from ...notation import name_of
 from ..graph import Graph, Input, Operation, encode_constant, flatten
@@ -22,7 +23,6 @@ from .picks import Picks
 from .value_checks import ValueChecks
 
 aten = torch.ops.aten
-DATA_DEPENDENT = tracing.DATA_DEPENDENT
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -38,7 +38,7 @@ class Mark(NamedTuple):
     writes: int
 
 
-class Tracer(tracing.DispatchMode):
+class Tracer(DispatchMode):
     def __init__(self, hints: Sequence[int], device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.symbols = Symbols(hints, device)
