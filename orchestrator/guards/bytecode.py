@@ -54,8 +54,13 @@ _ONLY_POPS = (
     "END_FOR",
     "RESUME",
     "DELETE_",
+    "LIST_",
+    "SET_",
+    "DICT_",
+    "MAP_ADD",
+    "MAKE_CELL",
+    "COPY_FREE_VARS",
 )
-_ONLY_POPS_TOO = ("LIST_", "SET_", "DICT_", "MAP_ADD", "MAKE_CELL", "COPY_FREE_VARS")
 _NO_WAY_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 
 
@@ -213,7 +218,7 @@ class _Reader:
         elif _is_update(instruction):
             yield Use("update", self._pop_many(2)[0])
             stack.append(_UPDATED)
-        elif name.startswith(_ONLY_POPS + _ONLY_POPS_TOO):
+        elif name.startswith(_ONLY_POPS):
             self._pop_many(-effect)
         else:
             self._pop_many(1 - effect)

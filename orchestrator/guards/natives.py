@@ -37,6 +37,7 @@ CHANGING_METHODS = frozenset(
     | {"__setitem__", "__delitem__", "__iadd__", "__ior__", "fill", "put", "resize", "partition"}
 )
 """Those of containers and of NumPy's arrays."""
+WRITERS = CHANGING_METHODS | SETTERS
 
 _EVERYTHING = None
 _PURE_FUNCTIONS = {
@@ -120,7 +121,7 @@ def is_pure_function(function: Any) -> bool:
     ):
         kind: Any = type(owner)
         is_visible = is_pure_class(owner) if isinstance(owner, type) else has_only_visible_state(kind)
-        return (is_visible and name not in CHANGING_METHODS | SETTERS) or purity.is_pure_native(function)
+        return (is_visible and name not in WRITERS) or purity.is_pure_native(function)
     if (names := _PURE_FUNCTIONS.get(function.__module__, "")) is _EVERYTHING or name in names.split():
         return True
     return is_pure_in_numpy(function) or (

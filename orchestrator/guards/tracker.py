@@ -23,7 +23,7 @@ from .bytecode import Expression, Use
 from .places import CANNOT_TELL, own_attributes, values_of
 from .reach import Reach
 
-_NOTABLE_NAMES = natives.LOOKUPS | natives.SETTERS | natives.CHANGING_METHODS | {"attrgetter", "globals", "id"}
+_NOTABLE_NAMES = natives.LOOKUPS | natives.WRITERS | {"attrgetter", "globals", "id"}
 _COPY, _DEEP_COPY = copy.copy.__code__, copy.deepcopy.__code__
 _CHANGEABLE = (*natives.CONTAINERS, np.ndarray)
 _HASHED_NATIVELY = (str, int, float, bool, type(None), tuple, *purity.VALUE_TYPES)
@@ -208,7 +208,7 @@ class Tracker:
         """Where `getattr` or `list.append` is handed on, as to `reduce`, its first argument cannot be told."""
         if function.kind == "global" and function.name in ("getattr", "setattr", "delattr", "vars"):
             self.before_opaque(frame, function.name, frame.f_builtins[function.name])
-        elif function.kind == "attribute" and function.name in natives.CHANGING_METHODS | natives.SETTERS:
+        elif function.kind == "attribute" and function.name in natives.WRITERS:
             owners = values_of(function.of, frame)
             if any(owner in (object, *natives.CONTAINERS) for owner in owners if type(owner) is type):
                 self.before_changing(frame, CANNOT_TELL, _name_of(function.of))
