@@ -6,11 +6,10 @@ It needs accelerate, diffusers, peft, sentence-transformers and timm, and fetche
 import tempfile
 from typing import Any
 
-import click
 import torch
 import transformers as hf
 
-from .stories import Story, tell
+from .stories import Story, command_for
 
 _SIZES = {
     "hidden_size": 16,
@@ -103,11 +102,5 @@ _RECIPES = (_sentence_transformers, _pipeline, _trainer, _encoder_decoder, _stat
 STORIES = {recipe.__name__[1:].replace("_", "-"): recipe for recipe in _RECIPES}
 
 
-@click.command()
-@click.argument("names", nargs=-1, type=click.Choice([*STORIES]))
-def main(names: list[str]) -> None:
-    tell({name: STORIES[name] for name in names or STORIES})
-
-
 if __name__ == "__main__":
-    main()
+    command_for(STORIES)()

@@ -6,12 +6,11 @@ It needs torchvision and lightning.
 from collections.abc import Callable
 from typing import Any
 
-import click
 import torch
 from torch import nn
 
 from .causal_models import shrunk
-from .stories import Story, tell
+from .stories import Story, command_for
 
 
 def _detector(name: str) -> Story:
@@ -67,12 +66,5 @@ STORIES: dict[str, Callable[[], Story]] = {
 }
 
 
-@click.command()
-@click.argument("names", nargs=-1, type=click.Choice([*STORIES]))
-def main(names: list[str]) -> None:
-    """Compile each, compare it with eager, and see that a second compiled module traces nothing."""
-    tell({name: STORIES[name] for name in names or STORIES})
-
-
 if __name__ == "__main__":
-    main()
+    command_for(STORIES)()

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import click
 import torch
 from torch import nn
 
@@ -19,7 +20,17 @@ Story = tuple[nn.Module, Callable[[nn.Module], Any]]
 """A model, and what to do with it or with its compiled form."""
 
 
-def tell(stories: Mapping[str, Callable[[], Story]]) -> None:
+def command_for(stories: Mapping[str, Callable[[], Story]]) -> click.Command:
+    @click.command()
+    @click.argument("names", nargs=-1, type=click.Choice([*stories]))
+    def main(names: list[str]) -> None:
+        """Compile each, compare it with eager, and count the traces of a second compiled module."""
+        _tell({name: stories[name] for name in names or stories})
+
+    return main
+
+
+def _tell(stories: Mapping[str, Callable[[], Story]]) -> None:
     """Print how each went, and exit 1 if any failed."""
     failed = []
     with tempfile.TemporaryDirectory(prefix="orchestrate-") as folder:
