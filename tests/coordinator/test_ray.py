@@ -220,8 +220,7 @@ def test_jobs_that_no_node_fits_are_demand_until_one_joins(fleet, tmp_path_facto
     )
     watcher = start(DEMAND, [{"CPU": 2, "CPU+GPU": 1}, {"CPU+GPU": 1}, {}], **fleet.environment)
     jobs = 'factory = "models.py:raises"\nranks = 2', 'factory = "models.py:raises"\ntarget = "sm_90"'
-    hears_ctrl_c = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # Even after a shell's &.
-    process = fleet.compile(*jobs, prelude=hears_ctrl_c, PYTHONPATH=str(version.parent), ORCHESTRATE_NODE_TIMEOUT="900")
+    process = fleet.compile(*jobs, PYTHONPATH=str(version.parent), ORCHESTRATE_NODE_TIMEOUT="900")
     try:
         assert "seen\n" in iter(watcher.stdout.readline, ""), watcher.stderr.read()
         with fleet.extra_node(PYTHONPATH=str(version.parent)):

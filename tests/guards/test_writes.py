@@ -261,12 +261,10 @@ def test_ctrl_c_during_a_trace_leaves_no_mode_on(moment):
 
     model = around(lambda self, x: self.body(self.body(x) + moment).flip(0).cumsum(0))
     modes, events = private.modes(), iter(range(10**9))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     sys.setprofile(interrupt)
     try:
         with pytest.raises(KeyboardInterrupt):
             orchestrator.compile(model)(rows())
     finally:
         sys.setprofile(None)
-        signal.signal(signal.SIGINT, handler)
     assert (private.modes(), type(model(rows()))) == (modes, torch.Tensor)
