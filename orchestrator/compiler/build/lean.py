@@ -4,6 +4,7 @@ It reads Inductor's generated source, so it runs only on the releases that it ha
 """
 
 import functools
+import os
 import re
 from pathlib import Path
 
@@ -51,7 +52,11 @@ def build(cache: Cache, cpu: str, wrapper: str, kernels: str, output_count: int,
     for unit, text in sources.items():
         (work / f"{unit}.cpp").write_text(f'#line 1 "{unit}.cpp"\n{text}')  # The library must hold no path of ours.
     objects = toolchain.compile_units(cache, cpu, work)
-    library = work / "lean.so"
-    libraries = [f"-L{toolchain.torch_folder() / 'lib'}", "-ltorch_cpu", "-lc10", "-fopenmp"]
+    library, stub = work / "lean.so", work / "stub.so"
+    # Reading libtorch_cpu's symbols would take most of the link's time, and the library needs only its name.
+    named = ["-Wl,-soname,libtorch_cpu.so", "-xc++", os.devnull]
+    toolchain.run([toolchain.compiler(), "-shared", "-nostdlib", *named, "-o", stub])
+    libraries = ["-Wl,--push-state,--no-as-needed", stub, "-Wl,--pop-state"]
+    libraries += [f"-L{toolchain.torch_folder() / 'lib'}", "-lc10", "-fopenmp"]
     toolchain.run([toolchain.compiler(), "-shared", "-s", *objects, *libraries, "-o", library])
     return library
