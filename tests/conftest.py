@@ -5,6 +5,8 @@ import signal
 import pytest
 
 pytest.register_assert_rewrite("support")
+from support.ccache import _outputs, ccache  # noqa: E402, F401
+
 # Tests run side by side with their own child processes, where OpenMP's busy waiting only steals time.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # A shell starts a background job with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.

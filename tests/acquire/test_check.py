@@ -139,12 +139,9 @@ class TestOneLibrary:
     """One trained model is compiled, and then checked again with one fault after another in its results."""
 
     @pytest.fixture(scope="class")
-    def arguments(self, tmp_path_factory):
+    def arguments(self, orchestrate_cache):
         """What the build gave `check`. The call's input is all zeros, as a factory's often is."""
-        cache = Cache(tmp_path_factory.mktemp("check"))
-        (headers := tmp_path_factory.getbasetemp() / "orchestrate-toolchain").mkdir(exist_ok=True)
-        cache.make_folder(cache.home)
-        cache.toolchains.symlink_to(headers)
+        cache = orchestrate_cache()
         model = nn.Sequential(nn.Dropout(), nn.Linear(4, 5, bias=False), nn.BatchNorm1d(5)).share_memory()
         seen = []
         with pytest.MonkeyPatch.context() as patch:

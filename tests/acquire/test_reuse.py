@@ -36,15 +36,15 @@ print(fast.outcomes[0].status, *sorted({"torch._dynamo", "torch._inductor", "fil
 
 
 @pytest.fixture(scope="module")
-def filled():
+def filled(orchestrate_cache):
     """A folder with the program and a cache that it has filled. Unlike pytest's, another user can enter it."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         folder.chmod(0o755)
         (folder / "program.py").write_text(PROGRAM)
-        (folder / "cache").mkdir(0o755)
-        assert run(folder / "program.py", ORCHESTRATE_CACHE_DIR=f"{folder}/cache").startswith("compiled")
-        shutil.rmtree(folder / "cache/v1/toolchain")
+        cache = orchestrate_cache(folder / "cache")
+        assert run(folder / "program.py", ORCHESTRATE_CACHE_DIR=str(cache.root)).startswith("compiled")
+        cache.toolchains.unlink()
         yield folder
 
 

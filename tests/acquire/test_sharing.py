@@ -100,16 +100,14 @@ def test_a_waiter_takes_over_from_a_killed_holder_and_no_compiler_survives(orche
     assert processes_naming(orchestrate.cache_dir) == []
 
 
-def test_removing_the_cache_during_a_build_costs_only_time(orchestrate):
+def test_removing_the_cache_during_a_build_costs_only_time(orchestrate, orchestrate_cache):
     cache, builder = Cache(), start(ASK)
-    headers = cache.toolchains.readlink()
     release(builder)
     wait_until(lambda: [line for line in processes_naming(cache.scratches) if b"cc1plus" in line and b".cpp" in line])
     builder.send_signal(signal.SIGSTOP)
     while cache.root.exists():  # The compiler may be writing there.
         shutil.rmtree(cache.root, ignore_errors=True)
-    cache.make_folder(cache.home)
-    cache.toolchains.symlink_to(headers)  # Only to spare this test the time of building them again.
+    orchestrate_cache(cache.root)  # Only to spare this test the time of building the headers again.
     builder.send_signal(signal.SIGCONT)
     assert finish(builder) == "compiled"
     with torch.no_grad():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -67,15 +68,6 @@ def test_replicas_share_one_compile_follow_eager_and_need_not_hit_together(orche
     orchestrate.assert_compiled(2)
 
 
-def test_the_timing_assertion_passes(orchestrate, tmp_path):
-    line = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-p",
-        "no:cacheprovider",
-        f"--basetemp={tmp_path}/base",
-        EXAMPLES / "test_timing.py",
-    ]
-    done = subprocess.run(line, capture_output=True, text=True)
-    assert "1 passed" in done.stdout, done.stdout
+def test_the_timing_assertion_passes(orchestrate):
+    """This session's fixture comes from the installed plugin, as it would in the example's own."""
+    runpy.run_path(EXAMPLES / "test_timing.py")["test_four_ranks_share_one_compile"](orchestrate)

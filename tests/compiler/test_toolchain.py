@@ -16,6 +16,11 @@ pytestmark = pytest.mark.skipif(not releases.is_known(), reason="only the lean r
 
 
 @pytest.fixture
+def ccache():
+    """These tests watch g++ at work."""
+
+
+@pytest.fixture
 def commands(monkeypatch):
     """The command lines that the toolchain starts."""
     lines, start = [], toolchain.start

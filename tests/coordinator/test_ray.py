@@ -37,20 +37,15 @@ EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
 
 class Fleet:
-    def __init__(self, cluster, toolchains):
-        self.cluster, self._toolchains = cluster, toolchains
+    def __init__(self, cluster, share_headers):
+        self.cluster, self._share_headers = cluster, share_headers
         self.environment = cluster.environment | {"RAY_ADDRESS": cluster.address}
         for node in cluster.nodes:
-            self.share_headers(node.cache_dir)
-
-    def share_headers(self, cache_dir):
-        cache = Cache(cache_dir)
-        cache.make_folder(cache.home)
-        cache.toolchains.symlink_to(self._toolchains)
+            share_headers(node.cache_dir)
 
     def replace(self, node):
         self.cluster.kill(node)
-        self.cluster.add_node(self.share_headers)
+        self.cluster.add_node(self._share_headers)
 
     @contextlib.contextmanager
     def extra_node(self, **variables):
@@ -81,14 +76,11 @@ class Fleet:
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    toolchains = tmp_path_factory.getbasetemp() / "orchestrate-toolchain"
-    toolchains.mkdir(exist_ok=True)
+def fleet(orchestrate_cache):
     with loopback.cluster(nodes=3, dashboard=True) as cluster, torch.no_grad():
-        fleet = Fleet(cluster, toolchains)
-        fleet.share_headers(first := tmp_path_factory.mktemp("headers"))
+        first = orchestrate_cache().root
         orchestrator.compile(mlp(), cache_dir=first).prepare(torch.ones(4))  # Or each node would build the headers.
-        yield fleet
+        yield Fleet(cluster, orchestrate_cache)
 
 
 @pytest.fixture(autouse=True)

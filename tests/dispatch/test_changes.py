@@ -16,9 +16,9 @@ from orchestrator.dispatch import engine
 
 
 @pytest.fixture(scope="module")
-def filled(tmp_path_factory):
+def filled(orchestrate_cache):
     """A cache that holds the unchanged model alone."""
-    folder = tmp_path_factory.mktemp("steered")
+    folder = orchestrate_cache().root
     model, x = steered.build()
     with torch.no_grad():
         orchestrator.compile(model, cache_dir=folder).prepare(x)

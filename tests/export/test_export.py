@@ -29,10 +29,10 @@ class Model(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
+def exported(tmp_path_factory, orchestrate_cache):
     """The model, its compiled module and an export's path."""
     folder, model = tmp_path_factory.mktemp("export"), Model().eval()
-    fast = orchestrator.compile(model, cache_dir=folder / "cache", dynamic={"ids": {0: "n"}})
+    fast = orchestrator.compile(model, cache_dir=orchestrate_cache().root, dynamic={"ids": {0: "n"}})
     with torch.no_grad():
         fast.prepare(torch.arange(3))
         fast.prepare(torch.arange(3), scale=2.0)

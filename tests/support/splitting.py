@@ -10,16 +10,13 @@ from .models import Lambda, assert_same
 
 
 @pytest.fixture(scope="session")
-def one_cache_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("one-cache")
+def one_cache_folder(orchestrate_cache):
+    return orchestrate_cache().root
 
 
 @pytest.fixture
 def one_cache(inference, one_cache_folder, monkeypatch):
     """A cache for all the tests that ask for it, so that `body` is compiled once."""
-    if not (toolchain := one_cache_folder / "v1/toolchain").exists():
-        toolchain.parent.mkdir()
-        toolchain.symlink_to((inference.cache_dir / "v1/toolchain").resolve())
     monkeypatch.setenv("ORCHESTRATE_CACHE_DIR", str(one_cache_folder))
 
 

@@ -1,0 +1,53 @@
+"""Sparing g++ the work that it has done already in this session, as ccache would.
+
+Many tests compile the same small model, each into a cache of its own. Tracing, lowering and the check still run every
+time. Only the test's own process is affected, and not one that it starts.
+"""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import pytest
+
+from orchestrator.compiler.build import toolchain
+from orchestrator.files import replacing
+
+_run = toolchain.run
+
+
+@pytest.fixture(scope="session")
+def _outputs(tmp_path_factory):
+    return tmp_path_factory.mktemp("ccache")
+
+
+@pytest.fixture(autouse=True)
+def ccache(_outputs, monkeypatch):
+    """A file whose tests watch the compiler's commands overrides this fixture."""
+
+    def run(*commands, **options):
+        if not all(command[-2] == "-o" for command in commands):
+            return _run(*commands, **options)
+        kept = {_outputs / _key(command): command for command in commands}
+        _run(*(command for path, command in kept.items() if not path.exists()), **options)
+        for path, command in kept.items():
+            if path.exists():
+                shutil.copyfile(path, command[-1])
+            else:
+                with replacing(path) as draft:
+                    shutil.copyfile(command[-1], draft)
+        return None
+
+    monkeypatch.setattr(toolchain, "run", run)
+
+
+def _key(command):
+    *arguments, output = command
+
+    def meaning(argument):
+        """A source or an object counts by its content, and a header by the shared folder that it really is in."""
+        if not isinstance(argument, Path):
+            return argument
+        return argument.read_bytes() if argument.parent == output.parent else argument.resolve()
+
+    return hashlib.sha256(repr([*map(meaning, arguments)]).encode()).hexdigest()
