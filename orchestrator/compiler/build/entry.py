@@ -1,5 +1,6 @@
 """A graph to the files and details of an entry."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..cures import table
 from ..graph import Graph, Input, Operation
 from ..passes import rewrite
 from ..symbols import Symbols
-from . import inductor, partition
+from . import inductor, partition, stages
 from .inductor import Site
 
 
@@ -25,12 +26,14 @@ def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path, level: i
 
     `level` is an index into `cures.table.CAUTIONS`.
     """
-    function = _as_function(graph, site, rewrite.unchanged if level else rewrite.for_graph(graph, site.target))
     with table.applied(site, level) as cured:
-        return _build(graph, function, hints, cured, folder)
+        return _build(graph, hints, cured, folder, may_rewrite=not level)
 
 
-def _build(graph: Graph, whole: inductor.Function, hints: Sequence[int], site: Site, folder: Path) -> Details:
+def _build(graph: Graph, hints: Sequence[int], site: Site, folder: Path, may_rewrite: bool) -> Details:
+    compute = rewrite.for_graph(graph, site.target) if may_rewrite else rewrite.unchanged
+    as_function = functools.partial(_as_function, site=site, compute=compute)
+    whole = as_function(graph)
     symbols = Symbols(hints, site.device)
     # The dynamic loader knows a library by its path, so a rebuilt entry must not reuse one.
     stem = os.urandom(4).hex()
@@ -45,17 +48,20 @@ def _build(graph: Graph, whole: inductor.Function, hints: Sequence[int], site: S
         with graphs.modes_of(graph), symbols.oblivious():
             for condition in graph.conditions:
                 bool(evaluate(condition, symbols.values))  # Evaluating it makes torch assume it in this build too.
-            inputs = [symbols.tensor(description) for description in graph.inputs]
             extras = {key: value for key, value in graph.extras.items() if key != "tangents"}
             if "tangents" in graph.extras:
+                inputs = [*map(symbols.tensor, graph.inputs)]
                 tangents = [symbols.tensor(Input(*description)) for description in graph.extras["tangents"]]
                 halves = partition.split(graph, whole, inputs, tangents, symbols, site)
                 add("forward", *halves.forward)
                 add("backward", *halves.backward)
                 extras["saved_inputs"] = halves.saved_inputs
+            elif may_rewrite and stages.build_library(graph, as_function, symbols, site, folder / f"forward-{stem}.so"):
+                libraries["forward"] = f"forward-{stem}.so"
             elif graph.outputs or graph.mutated:
                 indices = {description.name: index for index, description in enumerate(graph.inputs)}
-                add("forward", whole, inputs, [indices.get(name, name) for name in graph.storages])
+                storages = [indices.get(name, name) for name in graph.storages]
+                add("forward", whole, [*map(symbols.tensor, graph.inputs)], storages)
     except (Error, OSError):
         raise
     except Exception as error:

@@ -68,7 +68,7 @@ def build_library(
     """
     cpu = targets.split(site.target)[0]
     routes = ["stock"]
-    with site.cache.scratch() as work, contextlib.ExitStack() as stack:
+    with site.cache.scratch() as work:
 
         def compile_cpp(wrapper: str, kernels: str, calls: str | None, has_constants: bool) -> str | None:
             if calls:  # The runner looks up in this file the operators that have no C shim.
@@ -76,18 +76,50 @@ def build_library(
             if has_constants:  # Only the stock interface can load them.
                 return None
             try:
-                library = lean.build(site.headers_from or site.cache, cpu, wrapper, kernels, len(storages), work)
+                source = lean.Source(wrapper, kernels, calls)
+                library = lean.build(site.headers_from or site.cache, cpu, source, len(storages), work)
             except CompileError as error:
                 logger.info("taking the stock route, as the lean one failed: %s", error)
                 return None
             routes.append("lean")
             return str(library)
 
-        def post_pass(graph: fx.Graph) -> None:
-            for rewrite in site.post_passes:
-                rewrite(graph)
-            _separate_outputs(graph, storages)
+        shutil.move(_compile(function, inputs, storages, site, work, compile_cpp), path)
+        for calls in work.glob("*.wrapper.json"):
+            shutil.move(calls, path.with_suffix(".json"))
+    return routes[-1]
 
+
+def generate(function: Function, inputs: Sequence[Tensor], storages: Sequence[Hashable], site: Site) -> lean.Source:
+    """The C++ that `build_library` would compile, at a site where it takes the lean route."""
+    sources: list[lean.Source | None] = []
+    with site.cache.scratch() as work:
+
+        def keep(wrapper: str, kernels: str, calls: str | None, has_constants: bool) -> str:
+            sources.append(None if has_constants else lean.Source(wrapper, kernels, calls))
+            return str(work / "unbuilt.so")
+
+        _compile(function, inputs, storages, site, work, keep)
+    if not sources[0]:
+        raise CompileError("the code holds constants, which only the stock route can load")
+    return sources[0]
+
+
+def _compile(
+    function: Function,
+    inputs: Sequence[Tensor],
+    storages: Sequence[Hashable],
+    site: Site,
+    work: Path,
+    compile_cpp: codegen.CompileCpp,
+) -> Path:
+    def post_pass(graph: fx.Graph) -> None:
+        for rewrite in site.post_passes:
+            rewrite(graph)
+        _separate_outputs(graph, storages)
+
+    cpu = targets.split(site.target)[0]
+    with contextlib.ExitStack() as stack:
         options = _OPTIONS | _checked(site.options) | dict(site.settings)
         options |= stack.enter_context(inductor.aimed_at(cpu, toolchain.compiler()))
         options["aot_inductor.output_path"] = str(work / "stock.so")
@@ -95,10 +127,7 @@ def build_library(
         options["post_grad_custom_post_pass"] = post_pass
         if lean.can_build(cpu, site.device):
             stack.enter_context(codegen.lean_route(compile_cpp))
-        shutil.move(inductor.compile_library(as_module(function, inputs, len(storages)), inputs, options), path)
-        for calls in work.glob("*.wrapper.json"):
-            shutil.move(calls, path.with_suffix(".json"))
-    return routes[-1]
+        return inductor.compile_library(as_module(function, inputs, len(storages)), inputs, options)
 
 
 def as_module(function: Function, inputs: Sequence[Tensor], output_count: int) -> fx.GraphModule:

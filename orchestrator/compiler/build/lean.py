@@ -4,9 +4,13 @@ It reads Inductor's generated source, so it runs only on the releases that it ha
 """
 
 import functools
+import json
 import os
 import re
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +28,32 @@ _CHECKING = "if (_check_aoti_runtime_check_inputs_env())"
 _OTHER_CHECK = rf'{re.escape(_CHECKING)}(?!.*assert_size_stride\(.*"torch\.ops\.)'
 _NEEDLESS = re.compile(rf"^.*(?:__check_inputs_outputs|auto& kernels|{_OTHER_CHECK}).*$", re.MULTILINE)
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
+_RUN_NAME = "void AOTInductorModel::run_impl("
+_KERNEL_NAME = re.compile(r"\bcpp_fused")
+_CALL_BY_NAME = re.compile(r"aoti_torch_proxy_executor_call_function\(\s*proxy_executor,\s*")
+
+
+class Source(NamedTuple):
+    """What AOTInductor generates for one function."""
+
+    wrapper: str
+    kernels: str
+    operators: str | None
+    """The JSON in which the runner looks up the operators that have no C shim."""
+
+
+class Call(NamedTuple):
+    """One stage. Its tensors lie in numbered slots: the library's inputs, and then each stage's outputs in turn."""
+
+    piece: int
+    inputs: list[int]
+    output_count: int
+
+
+class Plan(NamedTuple):
+    input_count: int
+    calls: list[Call]
+    outputs: list[int]
 
 
 def can_build(cpu: str, device: torch.device) -> bool:
@@ -39,16 +69,67 @@ def _warn_once(obstacle: str) -> None:
     logger.warning("%s; compiles take AOTInductor's stock route, which is several times slower", obstacle)
 
 
-def build(cache: Cache, cpu: str, wrapper: str, kernels: str, output_count: int, work: Path) -> Path:
+def build(cache: Cache, cpu: str, source: Source, output_count: int, work: Path) -> Path:
+    declarations, run = _essentials(source.wrapper)
+    return _linked(cache, cpu, [*declarations, run], source.kernels, output_count, work)
+
+
+def build_stages(cache: Cache, cpu: str, pieces: Sequence[Source], plan: Plan, work: Path, path: Path) -> None:
+    """Build into `path` a library that calls `pieces` as `plan` says."""
+    declarations, runs, kernels = [], [], []
+    operators: list[Any] = []
+    for number, piece in enumerate(pieces):
+        own_name = rf"stage{number}_\g<0>"  # Each piece numbers its kernels, and its calls by name, from 0.
+        declared, run = _essentials(_KERNEL_NAME.sub(own_name, piece.wrapper))
+        declarations += declared
+        run = _CALL_BY_NAME.sub(rf"\g<0>{len(operators)} + ", run)
+        runs.append(run.replace(_RUN_NAME, f"template <> void AOTInductorModel::run_piece<{number}>(", 1))
+        kernels.append(_KERNEL_NAME.sub(own_name, piece.kernels))
+        if piece.operators:
+            listing = json.loads(piece.operators)
+            operators += listing["nodes"]
+    functions = ", ".join(f"&AOTInductorModel::run_piece<{number}>" for number in range(len(pieces)))
+    runs.append(
+        f"{_RUN_NAME}AtenTensorHandle* in, AtenTensorHandle* out, void* stream, AOTIProxyExecutorHandle proxy) {{"
+        f"static const Piece pieces[] = {{{functions}}};"
+        f"static const int plan[] = {{{', '.join(map(str, _as_numbers(plan)))}}};"
+        "run_stages(pieces, plan, in, out, stream, proxy); }"
+    )
+    wrapper = [*dict.fromkeys(declarations), *runs]
+    shutil.move(_linked(cache, cpu, wrapper, "\n".join(kernels), len(plan.outputs), work), path)
+    if operators:
+        path.with_suffix(".json").write_text(json.dumps(listing | {"nodes": operators}))
+
+
+def _as_numbers(plan: Plan) -> list[int]:
+    """The plan as `run_stages` in `wrapper.h` reads it. The last use of a slot is negative, and empties it."""
+    numbers = [plan.input_count, plan.input_count + sum(call.output_count for call in plan.calls), len(plan.calls)]
+    last_uses = {}
+    for head, slots in [
+        *(((c.piece, len(c.inputs), c.output_count), c.inputs) for c in plan.calls),
+        ((), plan.outputs),
+    ]:
+        numbers += head
+        for slot in slots:
+            last_uses[slot] = len(numbers)
+            numbers.append(slot)
+    for slot, at in last_uses.items():
+        numbers[at] = ~slot
+    return numbers
+
+
+def _essentials(wrapper: str) -> tuple[list[str], str]:
+    """The declarations that the generated function needs, and that function."""
     if not (run := _RUN.search(wrapper)):
         raise CompileError("AOTInductor's wrapper has no run_impl")
-    declarations = _DECLARATION.findall(wrapper, 0, run.start())
-    lean = [
-        *declarations,
-        f"const size_t output_count = {output_count};",
-        _NEEDLESS.sub("", run[0]).replace(_CHECKING, ""),
-    ]
-    sources = {"wrapper": "\n".join(lean), "kernels": kernels.replace(_PREFIX, "")}
+    return _DECLARATION.findall(wrapper, 0, run.start()), _NEEDLESS.sub("", run[0]).replace(_CHECKING, "")
+
+
+def _linked(cache: Cache, cpu: str, wrapper: list[str], kernels: str, output_count: int, work: Path) -> Path:
+    sources = {
+        "wrapper": "\n".join([f"const size_t output_count = {output_count};", *wrapper]),
+        "kernels": kernels.replace(_PREFIX, ""),
+    }
     for unit, text in sources.items():
         (work / f"{unit}.cpp").write_text(f'#line 1 "{unit}.cpp"\n{text}')  # The library must hold no path of ours.
     objects = toolchain.compile_units(cache, cpu, work)

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdio>
 #include <optional>
+#include <vector>
 
 #include <c10/util/generic_math.h>
 #include <torch/csrc/inductor/aoti_runtime/scalar_to_tensor.h>
@@ -22,9 +23,57 @@ inline int64_t align(int64_t bytes) {
 struct AOTInductorModel {
   static constexpr int32_t device_idx_ = -1;
   void run_impl(AtenTensorHandle*, AtenTensorHandle*, DeviceStreamType, AOTIProxyExecutorHandle);
+
+  // A graph with repeated layers has one generated function for each distinct stage, and its `run_impl` only calls
+  // `run_stages`.
+  using Piece = decltype(&AOTInductorModel::run_impl);
+  template <int number>
+  void run_piece(AtenTensorHandle*, AtenTensorHandle*, DeviceStreamType, AOTIProxyExecutorHandle);
+  void run_stages(
+      const Piece*, const int*, AtenTensorHandle*, AtenTensorHandle*, DeviceStreamType, AOTIProxyExecutorHandle);
 };
 
 extern const size_t output_count;
+
+// `plan` holds the numbers of inputs, slots and stages; then for each stage its piece, its numbers of inputs and
+// outputs, and its inputs' slots; and then the slots of the library's outputs.
+inline void AOTInductorModel::run_stages(
+    const Piece* pieces,
+    const int* plan,
+    AtenTensorHandle* inputs,
+    AtenTensorHandle* outputs,
+    DeviceStreamType stream,
+    AOTIProxyExecutorHandle proxy) {
+  int filled = *plan++;
+  std::vector<RAIIAtenTensorHandle> slots(*plan++);
+  for (int slot = 0; slot < filled; ++slot) {
+    slots[slot] = RAIIAtenTensorHandle(inputs[slot]);
+  }
+  // A generated function takes over the handles that it is given, so a slot that is needed again gives a new one.
+  auto take = [&](int slot) {
+    if (slot < 0) {
+      return slots[~slot].release();
+    }
+    AtenTensorHandle handle;
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(slots[slot], &handle));
+    return handle;
+  };
+  for (int stages = *plan++; stages > 0; --stages) {
+    const Piece piece = pieces[*plan++];
+    std::vector<AtenTensorHandle> given(*plan++), made(*plan++);
+    for (AtenTensorHandle& handle : given) {
+      handle = take(*plan++);
+    }
+    (this->*piece)(given.data(), made.data(), stream, proxy);
+    for (AtenTensorHandle handle : made) {
+      slots[filled++] = RAIIAtenTensorHandle(handle);
+    }
+  }
+  for (size_t index = 0; index < output_count; ++index) {
+    outputs[index] = take(*plan++);
+  }
+}
+
 inline thread_local char last_error[1024];
 
 // The runner keeps the GIL during a call, which would stop every other Python thread.
