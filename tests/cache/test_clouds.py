@@ -28,7 +28,7 @@ from support.processes import wait_until
 
 import orchestrator
 from orchestrator.cache import outbox, remote, upkeep
-from orchestrator.cache.remote import link
+from orchestrator.cache.remote import cloud, link
 from orchestrator.cache.store import Cache
 from orchestrator.timing.read import read_events
 from scripts.seaweed import ACCESS_KEY, BUCKET, READER_KEY, SECRET_KEY, free_ports
@@ -83,8 +83,6 @@ def test_32_machines_compile_once_although_a_fifth_of_the_replies_are_503(throug
     through(answer)
     run("""
         from orchestrator.cache import remote
-        from orchestrator.cache.remote import cloud
-        cloud._PATIENCE = 30  # On a busy machine, a slow server must not pass for a dead one.
         def on_machine(n):
             cache = Cache(Cache().root / str(n))
             acquire(cache, "a", lambda: time.sleep(2), remote.connect(cache))
@@ -93,6 +91,31 @@ def test_32_machines_compile_once_although_a_fifth_of_the_replies_are_503(throug
     events = [event for n in range(32) for event in read_events(Cache(Cache().root / str(n)).logs)]
     assert Counter(e.details["status"] for e in events if e.phase == "outcome") == {"compiled": 1, "loaded": 31}
     assert len(throttled) > 30
+
+
+def test_a_server_that_has_answered_is_waited_for_longer(through, caplog, monkeypatch):
+    assert ask("first") == "compiled"
+    as_a_new_process()
+    monkeypatch.setattr(cloud, "_PATIENCE", 2)
+    through(lambda request: time.sleep(2.5 * request.path.endswith(".zip")) or request.forward())
+    assert (ask("second"), warnings(caplog)) == ("loaded", [])
+
+
+def test_a_holder_whose_renewals_are_slower_than_the_expiry_is_not_taken_over(through):
+    def answer(request):
+        time.sleep(1.5 * (request.command == "PUT" and "/leases/" in request.path))
+        return request.forward()
+
+    through(answer)
+    statuses = run("""
+        from orchestrator.cache import remote
+        def on_machine(n):
+            cache = Cache(Cache().root / str(n))
+            tier = remote.Remote(cache, remote.connect(cache)._link, lease_expiry=1.0)
+            os.write(1, acquire(cache, "a", lambda: time.sleep(5), tier).encode() + b" ")
+        crowd(3, on_machine)
+    """)
+    assert sorted(statuses.split()) == ["compiled", "loaded", "loaded"]
 
 
 def test_waiters_whose_entry_has_come_do_not_take_the_lease(through):
@@ -227,7 +250,7 @@ def test_a_proxy_is_used_and_a_server_needs_no_bulk_delete(through, caplog):
     methods = set()
     through(lambda request: methods.add(request.command) or request.forward(), "AWS_PROXY_URL")
     assert [ask("first"), ask("second")] == ["compiled", "loaded"]
-    assert (methods, warnings(caplog)) == ({"GET", "HEAD", "PUT", "DELETE"}, [])
+    assert (methods, warnings(caplog)) == ({"GET", "PUT", "DELETE"}, [])
 
 
 @pytest.fixture

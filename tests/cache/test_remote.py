@@ -141,7 +141,8 @@ def test_a_listed_name_that_is_no_pointer_is_not_fetched(blobs, monkeypatch):
     assert fetched == []
 
 
-def test_a_server_that_freezes_during_a_compile_costs_one_warning(blobs, s3, caplog):
+def test_a_server_that_freezes_during_a_compile_costs_one_warning(blobs, s3, caplog, monkeypatch):
+    monkeypatch.setattr("orchestrator.cache.remote.cloud._PATIENCE_ONCE_HEARD", 3)
     cache, tier = machine("first")
     with contextlib.ExitStack() as freeze:
         assert acquire(cache, "a", building=lambda: freeze.enter_context(s3.frozen()), remote=tier) == "compiled"

@@ -265,8 +265,6 @@ USERS = """
 
     def use():
         import torch, orchestrator
-        from orchestrator.cache.remote import cloud
-        cloud._PATIENCE = 30  # On a busy machine, a slow server must not pass for a dead one.
         torch.manual_seed(0)
         model, x = torch.nn.Linear(5, 7), torch.randn(3, 5)
         with torch.no_grad(), orchestrator.compile(model) as fast:

@@ -1,8 +1,10 @@
 """Blobs in a bucket of S3, Google Cloud Storage or Azure, through obstore, which reads each one's usual variables."""
 
 import contextlib
+import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, cast
@@ -17,11 +19,13 @@ try:
 except ModuleNotFoundError as error:
     raise UsageError("ORCHESTRATE_REMOTE needs obstore; install Orchestrate with its extra: orchestrate[s3]") from error
 
-# Seconds that a server may stay silent. obstore's defaults wait three minutes for a frozen one.
-_PATIENCE = 3
-# A healthy server can hold a write much longer: SeaweedFS queues those who race for one name for seconds, and every
-# writer until it is 15 s old.
-_PATIENCE_WITH_A_WRITE = 20
+# Seconds that a server may stay silent. Giving up on one that is only slow costs a compile, and the smallest takes
+# about this long. obstore's defaults wait three minutes for a frozen one.
+_PATIENCE = 10
+# The same for a server that has answered lately, and so is far more likely busy than dead. SeaweedFS, for one, queues
+# those who race for one name for seconds, and every writer until it is 15 s old.
+_PATIENCE_ONCE_HEARD = 30
+_LATELY = 60
 # An upload counts as silence, so it gets time for this many bytes a second.
 _SLOWEST_UPLOAD = 500_000
 _TRY_AGAIN = ("408", "429", "500", "502", "503", "504")
@@ -52,6 +56,7 @@ class Bucket:
         self._options: dict[str, Any] | None = None
         self._clients: dict[int, Any] = {}
         """By the seconds for which they wait."""
+        self._heard_at = -math.inf
 
     def get(self, name: str) -> bytes | None:
         with self._client() as client, contextlib.suppress(FileNotFoundError):
@@ -77,19 +82,23 @@ class Bucket:
             return [found["path"] for found in client.list(folder).collect()]
 
     def _writer(self, name: str, size: int) -> contextlib.AbstractContextManager[Any]:
-        """A patient client, once a read has shown that the server is not frozen. Any answer shows that."""
+        """A write may be held for long, so a read first shows that the server is not frozen. Any answer shows that."""
         try:
-            with self._client() as client:
-                client.head(name)
+            if not self._has_answered_lately():
+                with self._client() as client:
+                    client.head(name)
         except TimeoutError:
             raise
         except OSError:
             pass
-        return self._client(_PATIENCE_WITH_A_WRITE + size // _SLOWEST_UPLOAD)
+        return self._client(_PATIENCE_ONCE_HEARD + size // _SLOWEST_UPLOAD)
+
+    def _has_answered_lately(self) -> bool:
+        return time.monotonic() - self._heard_at < _LATELY
 
     @contextlib.contextmanager
     def _client(self, patience: int | None = None) -> Iterator[Any]:
-        patience = patience or _PATIENCE
+        patience = patience or (_PATIENCE_ONCE_HEARD if self._has_answered_lately() else _PATIENCE)
         if self._options is None:
             self._options = aws.store_options(_PATIENCE) if self._scheme == "s3" else {}
         try:
@@ -99,7 +108,11 @@ class Bucket:
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # A malformed variable makes obstore panic, which is no `Exception`.
-            raise self._without_secrets(error) from None
+            fault = self._without_secrets(error)
+            if isinstance(fault, TimeoutError):
+                self._heard_at = -math.inf
+            raise fault from None
+        self._heard_at = time.monotonic()
 
     def _connect(self, patience: int, options: dict[str, Any]) -> Any:
         client_options: Any = {

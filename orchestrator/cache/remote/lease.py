@@ -2,8 +2,10 @@
 
     v1/leases/<name>/<generation>    the holder, and a nonce that it keeps changing
 
-Whoever created the highest generation holds the lease. A waiter that sees it unchanged for a while creates the next,
-so exactly one takes over from a holder that died or froze, and no two machines' clocks are ever compared.
+Whoever created the highest generation holds the lease. A waiter that sees no change for a while creates the next, so
+exactly one takes over from a holder that died or froze, and no two machines' clocks are ever compared.
+
+On a slow server, a live holder's renewals come late. The waiter's own requests are as slow, and it goes by those.
 """
 
 import contextlib
@@ -33,15 +35,16 @@ class Lease(Exclusive):
         self._expiry = expiry
         self._has_news = has_news
         self._has_waited = False
-        self._seen: tuple[int, bytes | None] = (-1, None)
-        self._seen_at = 0.0
+        self._seen: dict[int, bytes | None] = {}
+        """What each generation held at the last look, the oldest first."""
+        self._seen_at = self._slowest_look = 0.0
         self._released = threading.Event()
         self._keeper: threading.Thread | None = None
 
     def try_acquire(self) -> bool:
         names = (name.rpartition("/")[2] for name in self._blobs.list(self._folder))
         generations = sorted(int(name) for name in names if name.isdecimal())
-        if generations and not self._has_expired(generations[-1]):
+        if generations and not self._has_expired(generations):
             self._has_waited = True
             return False
         if self._has_waited and self._has_news():
@@ -49,6 +52,11 @@ class Lease(Exclusive):
         ours, signature = max(generations, default=-1) + 1, _signature()
         # A create that is tried again, because its answer was lost, is refused on account of its own first try.
         if not self._blobs.create(self._blob(ours), signature) and self._blobs.get(self._blob(ours)) != signature:
+            self._has_waited = True
+            return False
+        # A renewal that was on its way has had as long to arrive as that create took.
+        if any(signed not in (None, self._seen[old]) for old, signed in self._read(generations).items()):
+            self._blobs.delete(self._blob(ours))
             self._has_waited = True
             return False
         self._keeper = threading.Thread(
@@ -63,14 +71,19 @@ class Lease(Exclusive):
             self._keeper.join()
 
     def holder(self) -> str:
-        text = (self._seen[1] or b"").partition(b"\n")[0][:100].decode(errors="replace")
+        text = (next(reversed(self._seen.values()), None) or b"").partition(b"\n")[0][:100].decode(errors="replace")
         return text if text.isprintable() else ""
 
-    def _has_expired(self, generation: int) -> bool:
-        seen = generation, self._blobs.get(self._blob(generation))
+    def _has_expired(self, generations: list[int]) -> bool:
+        start = time.monotonic()
+        seen, now = self._read(generations), time.monotonic()
+        self._slowest_look = max(self._slowest_look, now - start)
         if seen != self._seen:
-            self._seen, self._seen_at = seen, time.monotonic()
-        return time.monotonic() - self._seen_at >= self._expiry
+            self._seen, self._seen_at = seen, now
+        return now - self._seen_at >= self._expiry + _RENEWALS_IN_AN_EXPIRY * self._slowest_look
+
+    def _read(self, generations: list[int]) -> dict[int, bytes | None]:
+        return {generation: self._blobs.get(self._blob(generation)) for generation in generations}
 
     def _keep(self, ours: int, expired: list[int]) -> None:
         """Renew, and at the end delete. One thread does both, so that no late renewal brings the lease back."""
