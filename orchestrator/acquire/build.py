@@ -1,7 +1,9 @@
 """Building a draft until its library agrees with eager, and publishing it. Imported only on a miss."""
 
+import errno
 import functools
 import json
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,6 +25,9 @@ from .draft import Draft
 from .executable import Executable
 from .request import host_of
 
+# A compiler that fails removes what it has written, so a disk that was too full for it has some room again.
+_ROOM_FOR_A_BUILD = 64 << 20
+
 
 def build(
     draft: Draft,
@@ -42,9 +47,7 @@ def build(
 
     try:
         return build_in(cache)
-    except (OSError, CompileError) as error:
-        if isinstance(error, CompileError) and not _is_full_disk(error):
-            raise
+    except OSError as error:
         logger.warning("cannot write to the cache %s (%s); building for this process alone", cache.root, error)
     with tempfile.TemporaryDirectory(prefix="orchestrate-") as folder:
         try:
@@ -66,15 +69,17 @@ def _write(draft: Draft, call: RealCall | None, cache: Cache, headers_from: Cach
         from ..compiler.cures.table import CAUTIONS
 
     site = Site(cache, draft.target, torch.device(draft.device), draft.options, headers_from=headers_from)
-    first_problem = ""
+    first_problem, first_error = "", None
     for level, caution in enumerate(CAUTIONS):
         start = time.monotonic()
         try:
             with compiler.exclusive():
                 details = entry.build(draft.graph, draft.recording.hints, site, folder, level)
         except CompileError as error:
-            if isinstance(error, (CompilerMissing, UnsupportedTorch)) or _is_full_disk(error):
+            if isinstance(error, (CompilerMissing, UnsupportedTorch)):
                 raise
+            _ask_for_room(folder)
+            first_error = first_error if level else error
             logger.info("the build of entry %s failed: %s", draft.key[:6], error)
             finding = Finding("", problem=_in_one_line(str(error)))
         else:
@@ -93,11 +98,17 @@ def _write(draft: Draft, call: RealCall | None, cache: Cache, headers_from: Cach
             break
         for path in folder.iterdir():
             remove(path)
-    raise CompileError(first_problem)
+    raise CompileError(first_problem) from first_error
 
 
-def _is_full_disk(error: CompileError) -> bool:
-    return "No space left" in str(error)
+def _ask_for_room(folder: Path) -> None:
+    """Raise the system's own error if the disk or a quota is about full. A compiler says so only in words."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            os.posix_fallocate(file.fileno(), 0, _ROOM_FOR_A_BUILD)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
 
 
 def _in_one_line(message: str) -> str:

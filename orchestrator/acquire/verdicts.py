@@ -8,8 +8,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from ..cache.store import digest, seal_entry
 from ..capture.replay import Failed, Mismatch, OtherCode, Recording, Verdict, replay
+from ..compat import private
 from ..details import Details
 from ..errors import CompileError, CompilerMissing, Obstacle
 from ..timing.log import logger
@@ -18,8 +21,10 @@ from .request import Request
 if TYPE_CHECKING:
     from .lookup import Lookup
 
-# A build that fails with one of these says nothing about the model.
-_PASSING_FAULTS = ("cannot build in", "C++ compile", "No space left", "Killed", "out of memory", "Cannot allocate")
+# A build that fails with one of these says nothing about the model, and nor does one whose C++ compiler fails.
+_PASSING_FAULTS = (OSError, MemoryError, torch.OutOfMemoryError)
+# torch's allocator for the CPU raises a plain RuntimeError, which only its text tells from others.
+_NO_MEMORY = "DefaultCPUAllocator"
 
 
 @contextlib.contextmanager
@@ -41,9 +46,17 @@ def noting(lookup: "Lookup", facts: dict[str, Any]) -> Iterator[None]:
 def _after_a_failed_build(lookup: "Lookup", error: CompileError) -> Obstacle:
     request = lookup.request
     obstacle = Obstacle(request.line, str(error).partition("\n")[0], is_about_shapes=True)
-    if not any(fault in str(error) for fault in _PASSING_FAULTS):
+    if not _is_passing(error):
         obstacle.evidence = lookup.trace(request.call.shapes, []).evidence
     return obstacle
+
+
+def _is_passing(error: BaseException) -> bool:
+    """Inductor wraps what it meets in errors of its own, and hides the first from tracebacks, though not from here."""
+    if isinstance(error, _PASSING_FAULTS) or private.is_about_the_compiler(error) or _NO_MEMORY in str(error):
+        return True
+    cause = error.__cause__ or error.__context__
+    return cause is not None and _is_passing(cause)
 
 
 def _as_replay_finds_it(request: Request, obstacle: Obstacle) -> Recording | None:

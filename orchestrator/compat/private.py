@@ -52,9 +52,15 @@ def open_library(path: Path, device: torch.device) -> Callable[[list[Tensor]], l
     if device.type == "cuda":
         runner = _aoti.AOTIModelContainerRunnerCuda(str(path), 1, str(device), str(path.parent))
     else:
-        runner = _CpuRunner(str(path), 1)
+        runner = _CpuRunner(bytes(path), 1)  # torch refuses a str that is not Unicode.
     run: Callable[[list[Tensor]], list[Tensor]] = runner.run  # On CUDA it takes the current stream at each call.
     return run
+
+
+def is_about_the_compiler(error: BaseException) -> bool:
+    """Whether this is Inductor's word that the C++ compiler does not work, or has failed."""
+    errors = sys.modules.get("torch._inductor.exc")
+    return bool(errors and isinstance(error, errors.InvalidCxxCompiler | errors.CppCompileError))
 
 
 def tensor_guard(tensors: Sequence[Tensor], *, geometry: bool) -> Callable[..., bool]:
