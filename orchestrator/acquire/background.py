@@ -113,7 +113,7 @@ def _keep(made: Promise, draft: Draft, cache: Cache, is_portable: bool) -> None:
 def _write(path: Path, text: str) -> None:
     """Ranks write the same file, and any of them may be killed."""
     with replacing(path) as draft:
-        draft.write_text(text)
+        draft.write_text(text, encoding="utf-8", errors="replace")
 
 
 if __name__ == "__main__":

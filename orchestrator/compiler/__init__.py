@@ -25,9 +25,9 @@ def exclusive() -> Iterator[None]:
     The garbage collector rests meanwhile: importing and lowering make millions of objects that stay alive, and passes
     over them take a fifth of the time.
     """
-    from ..compat import dynamo
+    from ..compat import dynamo, templates
 
-    with _locks[-1], dynamo.validation_kept():
+    with _locks[-1], dynamo.validation_kept(), templates.read_as_utf8():
         collecting = gc.isenabled()
         gc.disable()
         try:

@@ -6,7 +6,6 @@ It sends `(index, Work)`, and hears `(index, stage)` any number of times and the
 
 import codecs
 import contextlib
-import locale
 import os
 import signal
 import subprocess
@@ -190,8 +189,6 @@ def environment(cache_dir: settings.PathLike | None) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": "1",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
-    if codecs.lookup(locale.getencoding()).name == "ascii":
-        variables["PYTHONUTF8"] = "1"  # Inductor reads its own templates in the default encoding, and fails in ASCII.
     if cache_dir or settings.environment("CACHE_DIR"):  # The default cache stays unnamed, and so private.
         variables["ORCHESTRATE_CACHE_DIR"] = str(cache.root)
     return variables

@@ -109,8 +109,9 @@ def test_after_ctrl_c_a_rerun_does_only_the_rest(orchestrate, monkeypatch):
 
 
 def test_names_may_have_letters_that_the_locale_lacks(orchestrate):
+    """The worker has that locale too, so this is also a miss of the library's in ASCII."""
     Path("réseau").mkdir()
-    Path("réseau/modèle.py").write_text("import torch\ndef f(): return torch.nn.Identity(), (torch.ones(1),)")
+    Path("réseau/modèle.py").write_text("import torch\ndef f(): return torch.nn.Tanh(), (torch.ones(1),)")
     write_manifest('factory = "modèle.py:f"\ndirectory = "réseau"\nname = "café 模型"')
     for command, encoding in (("compile", ""), ("report", ""), ("report", "latin-1")):
         environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": encoding}

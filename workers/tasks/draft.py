@@ -14,5 +14,5 @@ from ..process.worker import Context
 def build(work: Work, context: Context) -> dict[str, Any]:
     path = Path(work.arguments["path"])
     if path.suffix == ".failure":
-        raise CompileError(path.read_text())
+        raise CompileError(path.read_text(encoding="utf-8"))
     return dict(fulfil_file(path, Cache())._asdict())

@@ -72,7 +72,7 @@ def build_library(
 
         def compile_cpp(wrapper: str, kernels: str, calls: str | None, has_constants: bool) -> str | None:
             if calls:  # The runner looks up in this file the operators that have no C shim.
-                path.with_suffix(".json").write_text(calls)
+                path.with_suffix(".json").write_text(calls, encoding="utf-8")
             if has_constants:  # Only the stock interface can load them.
                 return None
             try:

@@ -131,7 +131,8 @@ def _linked(cache: Cache, cpu: str, wrapper: list[str], kernels: str, output_cou
         "kernels": kernels.replace(_PREFIX, ""),
     }
     for unit, text in sources.items():
-        (work / f"{unit}.cpp").write_text(f'#line 1 "{unit}.cpp"\n{text}')  # The library must hold no path of ours.
+        # The library must hold no path of ours.
+        (work / f"{unit}.cpp").write_text(f'#line 1 "{unit}.cpp"\n{text}', encoding="utf-8")
     objects = toolchain.compile_units(cache, cpu, work)
     library, stub = work / "lean.so", work / "stub.so"
     # Reading libtorch_cpu's symbols would take most of the link's time, and the library needs only its name.

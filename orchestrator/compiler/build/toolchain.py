@@ -55,7 +55,7 @@ def compiler() -> str:
 
 @functools.cache
 def is_gcc(path: str) -> bool:
-    return "Free Software Foundation" in subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+    return b"Free Software Foundation" in subprocess.run([path, "--version"], capture_output=True).stdout
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def command(unit: str, cpu: str) -> list[str]:
 def start(arguments: Sequence[object]) -> "subprocess.Popen[str]":
     pipe = subprocess.PIPE
     line = ["/bin/sh", "-c", _LIFELINE, "sh", *map(str, arguments)]
-    return subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, process_group=0, text=True)
+    return subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, process_group=0, errors="replace")
 
 
 def run(*commands: Sequence[object], doing: str = "the C++ compiler") -> None:
