@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from . import configs, shortcuts
+from . import configs, shortcuts, stock
 from .patches import patched
 from .releases import essential
 
@@ -61,7 +61,7 @@ def compile_library(module: fx.GraphModule, inputs: Sequence[Tensor], options: d
     """Build with torch's defaults and `options`, and with nothing else that this process has set."""
     # Otherwise a Triton kernel of an earlier build is reused, whose binary went with that build's scratch folder.
     _forget_kernels()
-    with _building(options), warnings.catch_warnings(action="ignore", category=FutureWarning):
+    with _building(options), stock.adjusted(), warnings.catch_warnings(action="ignore", category=FutureWarning):
         return Path(str(compile_fx_aot(module, [*inputs], config_patches=options)))
 
 

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import os
+import pkgutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .releases import essential
@@ -56,6 +57,17 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
         except KeyboardInterrupt:
             _undo(owner, name, block)
             raise
+
+
+@contextlib.contextmanager
+def patched_where_present(replacements: Mapping[tuple[str, str], Callable[..., Any]]) -> Iterator[None]:
+    """`patched` for each owner's path and name. A function that a release has moved is passed over."""
+    with contextlib.ExitStack() as stack:
+        for (owner_name, name), replacement in replacements.items():
+            with contextlib.suppress(ImportError, AttributeError):
+                if hasattr(owner := pkgutil.resolve_name(owner_name), name):
+                    stack.enter_context(patched(owner, name, replacement))
+        yield
 
 
 def _undo(owner: Any, name: str, block: object) -> None:

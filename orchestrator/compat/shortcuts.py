@@ -1,14 +1,13 @@
 """Work of Inductor's that takes a third of a build with free sizes and changes nothing in the library."""
 
 import contextlib
-import pkgutil
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import sympy
 
-from .patches import patched
+from .patches import patched, patched_where_present
 
 
 def _no_stack(summarise: Any, captured: Any) -> traceback.StackSummary:
@@ -29,12 +28,6 @@ _SHORTCUTS: dict[tuple[str, str], Callable[..., Any]] = {
 }
 
 
-@contextlib.contextmanager
-def taken() -> Iterator[None]:
+def taken() -> contextlib.AbstractContextManager[None]:
     """A function that a release has moved costs only its shortcut."""
-    with contextlib.ExitStack() as stack:
-        for (owner_name, name), replacement in _SHORTCUTS.items():
-            with contextlib.suppress(ImportError, AttributeError):
-                if hasattr(owner := pkgutil.resolve_name(owner_name), name):
-                    stack.enter_context(patched(owner, name, replacement))
-        yield
+    return patched_where_present(_SHORTCUTS)

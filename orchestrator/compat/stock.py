@@ -1,0 +1,26 @@
+"""What we change in AOTInductor's stock build, which every CUDA library takes."""
+
+import contextlib
+from typing import Any
+
+from .patches import patched_where_present
+
+# The container lends its one instance of the model to one call at a time. The next call waits for it with the GIL held,
+# which deadlocks if the first is inside an operator written in Python, and on a GPU it also waits for the first call's
+# kernels. Our libraries change no state of their own, apart from loading kernels under the GIL, so none need wait.
+_WAITING_RUN = "container->run("
+# A thread that has yet to call CUDA's runtime has no current context, and its first launch of a kernel would fail.
+_FREE_RUN = """
+#ifdef USE_CUDA
+int device = 0;
+AOTI_RUNTIME_CHECK(!cudaGetDevice(&device) && !cudaSetDevice(device), "this thread cannot use the GPU");
+#endif
+container->run_single_threaded("""
+
+
+def adjusted() -> contextlib.AbstractContextManager[None]:
+    return patched_where_present({("torch._inductor.codecache:AotCodeCompiler", "compile"): _compile})
+
+
+def _compile(stock: Any, graph: Any, wrapper: str, *rest: Any, **keywords: Any) -> Any:
+    return stock(graph, wrapper.replace(_WAITING_RUN, _FREE_RUN), *rest, **keywords)
