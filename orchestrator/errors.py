@@ -46,6 +46,10 @@ class CompilerMissing(CompileError):
     """There is no C++ compiler."""
 
 
+class ToolkitMissing(CompilerMissing):
+    """This machine cannot build for CUDA. Few that only run models can, so by default the model then runs plainly."""
+
+
 class CacheMiss(Error):
     """No cached executable fits the call, and `on_miss="error"` forbids compiling one."""
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from .. import compiler
+from .. import compiler, cuda_toolkit
 from ..cache import once
 from ..cache.store import Cache, Entry, remove
 from ..compat.releases import UnsupportedTorch
 from ..details import Details
-from ..errors import CompileError, CompilerMissing
+from ..errors import CompileError, CompilerMissing, ToolkitMissing
 from ..timing.log import Timer, logger
 from .check import GRAPH_FILE, Finding, check
 from .check.samples import RealCall
@@ -63,6 +63,8 @@ def point(draft: Draft, cache: Cache, entry: Entry, remote: Any) -> None:
 
 def _write(draft: Draft, call: RealCall | None, cache: Cache, headers_from: Cache | None, folder: Path) -> Details:
     """Build into `folder` with more and more caution, until the libraries pass their check."""
+    if torch.device(draft.device).type == "cuda" and (lack := cuda_toolkit.lack()):
+        raise ToolkitMissing(f"this machine cannot build for CUDA, since it has {lack}")
     with compiler.exclusive():
         from ..compiler.build import entry
         from ..compiler.build.inductor import Site

@@ -1,8 +1,10 @@
 """What we change in AOTInductor's stock build, which every CUDA library takes."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
+from .. import cuda_toolkit
 from .patches import patched_where_present
 
 # The container lends its one instance of the model to one call at a time. The next call waits for it with the GIL held,
@@ -19,8 +21,20 @@ container->run_single_threaded("""
 
 
 def adjusted() -> contextlib.AbstractContextManager[None]:
-    return patched_where_present({("torch._inductor.codecache:AotCodeCompiler", "compile"): _compile})
+    return patched_where_present(_ADJUSTMENTS)
 
 
 def _compile(stock: Any, graph: Any, wrapper: str, *rest: Any, **keywords: Any) -> Any:
     return stock(graph, wrapper.replace(_WAITING_RUN, _FREE_RUN), *rest, **keywords)
+
+
+def _with_toolkit(include_paths: Any, device_type: str = "cpu", *rest: Any, **keywords: Any) -> list[str]:
+    headers = cuda_toolkit.headers() if device_type == "cuda" else None
+    paths: list[str] = include_paths(device_type, *rest, **keywords)
+    return [*paths, str(headers)] if headers and str(headers) != "/usr/include" else paths  # g++ trips over that one.
+
+
+_ADJUSTMENTS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("torch._inductor.codecache:AotCodeCompiler", "compile"): _compile,
+    ("torch.utils.cpp_extension", "include_paths"): _with_toolkit,
+}

@@ -12,7 +12,16 @@ from ..arguments import tree
 from ..arguments.call import outline_arguments
 from ..capture.forward import Entry, line_of
 from ..compat import children, private
-from ..errors import CacheMiss, CompileError, CompilerMissing, Obstacle, RunError, Unsupported, UnsupportedMode
+from ..errors import (
+    CacheMiss,
+    CompileError,
+    CompilerMissing,
+    Obstacle,
+    RunError,
+    ToolkitMissing,
+    Unsupported,
+    UnsupportedMode,
+)
 from ..outcome import Outcome
 from .again import recompute_for
 from .binding import Binding
@@ -139,7 +148,7 @@ class Part:
             return Fallback(earlier.reason, earlier.patience * _PATIENCE_GROWTH)
         except (CompileError, Unsupported) as error:
             config = self.engine.config  # A server with on_miss="eager" goes on answering in any case.
-            if isinstance(error, CompilerMissing) or (config.fullgraph and config.on_miss != "eager"):
+            if type(error) is CompilerMissing or (config.fullgraph and config.on_miss != "eager"):
                 raise
             return fallback_for(error, self.engine, earlier.patience * _PATIENCE_GROWTH if earlier else 1)
         finally:
@@ -180,6 +189,5 @@ def fallback_for(error: Exception, engine: Engine, patience: float = 1) -> Fallb
         reason = error.reason
     else:
         reason = f"{line_of(engine.model)} cannot be compiled: {str(error).splitlines()[0]}"
-    return Fallback(
-        reason, patience, tries_children=not (engine.config.fullgraph or isinstance(error, UnsupportedMode))
-    )
+    holds_for_children = isinstance(error, (UnsupportedMode, ToolkitMissing))
+    return Fallback(reason, patience, tries_children=not (engine.config.fullgraph or holds_for_children))

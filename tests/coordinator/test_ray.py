@@ -20,6 +20,7 @@ from support import caching, ray_models
 from support.models import check, mlp, statuses
 from support.processes import finish, run, start
 from support.s3 import s3, server  # noqa: F401
+from support.toolkit import install_toolkit
 
 import orchestrator
 from orchestrator.cache import targets
@@ -384,7 +385,7 @@ def test_a_caller_that_is_no_node_is_told_what_to_do(fleet):
     ("nvidia_smi", "toolkit", "objection"),
     [
         ("exit 9", ".", "cannot list its GPUs, since nvidia-smi fails (CalledProcessError)"),
-        ("echo 9.0", "missing", "has no CUDA toolkit; see CUDA_HOME"),
+        ("echo 9.0", "missing", "has no CUDA toolkit; install one, or name its folder in CUDA_HOME"),
         ("echo 9.0", ".", None),
     ],
 )
@@ -392,6 +393,7 @@ def test_trouble_with_gpus_bars_a_node_from_gpu_jobs_only(tmp_path, monkeypatch,
     Path("nvidia-smi").write_text(f"#!/bin/sh\n{nvidia_smi}")
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    install_toolkit(Path(), monkeypatch)
     monkeypatch.setenv("CUDA_HOME", toolkit)
     node, cpu = fitness.facts(has_gpus=True), targets.this_host().levels[0]
     assert [fitness.objection(node, node, target) for target in (cpu, f"{cpu}+sm_90")] == [None, objection]

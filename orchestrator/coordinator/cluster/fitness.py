@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from ... import cuda_toolkit
 from ...cache.store import checksum, digest
 
 _PACKAGE = Path(__file__).parents[2]
@@ -75,11 +76,5 @@ def _gpus() -> tuple[frozenset[str], str]:
     except (OSError, subprocess.SubprocessError) as error:
         return frozenset(), f"cannot list its GPUs, since nvidia-smi fails ({type(error).__name__})"
     gpus = frozenset(f"sm_{capability.replace('.', '')}" for capability in listed.split())
-    return gpus, "" if _has_cuda_toolkit() else "has no CUDA toolkit; see CUDA_HOME"
-
-
-def _has_cuda_toolkit() -> bool:
-    """Torch looks in these places, in this order, for the headers that a build needs."""
-    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
-        return Path(home).is_dir()
-    return bool(shutil.which("nvcc")) or Path("/usr/local/cuda").is_dir()
+    lack = cuda_toolkit.lack()
+    return gpus, f"has {lack}" if lack else ""
