@@ -48,6 +48,8 @@ def promise(draft: Draft, cache: Cache, reason: str) -> Promise:
     made = Promise(draft, reason)
     # Another process would not know the caller's custom operators.
     is_portable = not any(operation.declaration for operation in draft.graph.operations)
+    # Nor would it know the caller's choice of TF32, which the products that options can ask of Triton would keep.
+    is_portable &= not (draft.options and draft.device.startswith("cuda"))
     if not (folder := settings.environment("COLLECT")):
         threading.Thread(target=_keep, args=(made, draft, cache, is_portable), daemon=True).start()
     elif is_portable:

@@ -15,7 +15,7 @@ from ..arguments.call import Call, Dynamic, Shape, check_dynamic
 from ..cache import targets
 from ..cache.store import Cache, digest
 from ..capture.forward import Entry, Forward, autocast_dtypes
-from ..compat import private
+from ..compat import cuda, private
 from ..errors import Unsupported, UsageError
 from ..notation import name_of
 from .revision import REVISION
@@ -77,6 +77,10 @@ class Request(Forward):
             "options": json.dumps(config.options, sort_keys=True),
         }
         """What decides the library, beside the graph and the target."""
+        if self.device.type == "cuda":
+            from ..cuda_toolkit import triton_version
+
+            self.build |= cuda.precision() | {"Triton": str(triton_version())}
         # A number or a string counts only if the model uses it, which is for replay to see.
         inputs = {f"input `{path}`": text for path, text in call.signature(self.describe, values=False).items()}
         orders = zip(call.names, call.orders, strict=True)

@@ -16,7 +16,7 @@ from ..arguments import layouts, tree
 from ..arguments.call import Call, Shape, sizes_in
 from ..capture.dry_run import Assignment
 from ..capture.intercept import tensors_in
-from ..compat import private, purity
+from ..compat import cuda, private, purity
 from ..errors import Unsupported, UnsupportedMode, UsageError
 from ..guards import bytecode, origins
 from ..guards.arguments import ArgumentGuard
@@ -150,6 +150,8 @@ def make_binding(executable: Executable, request: Request, match: Match, known: 
         # The executable makes its own copy of a table that the forward assigns, and would miss a change to the model's.
         for constant in tensors_in([write.new for write in run.writes]):
             notes.note_reading(functools.partial(purity.version_of, constant))
+        if request.device.type == "cuda":
+            notes.note_reading(cuda.precision)
         snapshots.append(Snapshot(notes))
     snapshots[0] = next((other for other in known if other.can_stand_for(snapshots[0])), snapshots[0])
     codes = [*filter(origins.is_users, run.reach.entered.values())]

@@ -1,0 +1,19 @@
+"""What the loading side asks of torch about CUDA."""
+
+import torch
+
+
+def precision() -> dict[str, str]:
+    """The switches that let a product round more coarsely. A kernel of Triton's keeps those of its build."""
+    matmul = torch.backends.cuda.matmul
+    convolution = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    narrow_sums = (
+        matmul.allow_fp16_accumulation,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+    )
+    return {
+        "TF32 in products": str(matmul.fp32_precision == "tf32"),
+        "TF32 in convolutions": str(convolution.fp32_precision == "tf32"),
+        "16-bit sums in products": str(narrow_sums),
+    }
