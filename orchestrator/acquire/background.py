@@ -12,6 +12,8 @@ import tempfile
 import threading
 from pathlib import Path
 
+import torch
+
 from .. import settings
 from ..cache import once
 from ..cache.remote import connect
@@ -41,7 +43,7 @@ class Promise(Executable):
     def __init__(self, draft: Draft, reason: str) -> None:
         self.key, self.target, self.reason = draft.key, draft.target, reason
         self.details = Details(conditions=draft.graph.conditions, exposed=draft.graph.exposed)
-        self.recordings, self.mutated = [], []
+        self.recordings, self.mutated, self.device = [], [], torch.device(draft.device)
 
 
 def promise(draft: Draft, cache: Cache, reason: str) -> Promise:

@@ -31,7 +31,7 @@ class Executable:
     """True of a promise whose entry is in the cache by now."""
 
     def __init__(self, entry: Entry, device: torch.device, host: targets.Host) -> None:
-        self.entry, self.key, self.target = entry, entry.key, entry.target
+        self.entry, self.key, self.target, self.device = entry, entry.key, entry.target, device
         self.details = details = Details.read(entry.details)
         self.recordings: list[tuple[str, Any]] = []
         """The recordings that have led here, each with its bucket."""

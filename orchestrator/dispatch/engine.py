@@ -122,7 +122,7 @@ class Engine:
         config = self.config._replace(dynamic=self.config.dynamic or self.infer_axes(call))
         request = Request(self.model, config, call, self.update, entry)
         request.also_free(self.holdings.axes_to_free(request))
-        executable, match, outcome = acquire(request, self.holdings.loaded)
+        executable, match, outcome = acquire(request, self.holdings.on(request.device))
         self.holdings.add(executable, outcome)
         if self.gives_advice:
             self._advise(request, outcome)
@@ -135,7 +135,7 @@ class Engine:
         outdated = {each for each in {binding.snapshots[0] for binding in bindings} if not each.has_same_weights()}
 
         def stays(binding: Binding) -> bool:
-            return binding.snapshots[0] not in outdated and loaded.get(binding.executable.key) is binding.executable
+            return binding.snapshots[0] not in outdated and binding.executable in loaded
 
         if len(self._bindings) > _MAX_KEYS or not all(map(stays, bindings)):
             newest = [*self._bindings.items()][-_MAX_KEYS:]

@@ -5,6 +5,8 @@ import threading
 import weakref
 from typing import Any
 
+import torch
+
 from ..acquire.executable import Executable
 from ..acquire.request import Request
 from ..arguments.call import Dynamic, Shape
@@ -17,7 +19,8 @@ _SHAPES_REMEMBERED = 16
 
 class Holdings:
     def __init__(self) -> None:
-        self.loaded: dict[str, Executable] = {}
+        self.loaded: dict[tuple[str, torch.device], Executable] = {}
+        """By key and device, since every GPU of a kind shares an entry, but must open it for itself."""
         self.outcomes: list[Outcome] = []
         self.lock = threading.RLock()
         """Held while an executable is acquired. A call that has one takes no lock."""
@@ -25,22 +28,25 @@ class Holdings:
         _all_holdings.add(self)
 
     def add(self, executable: Executable, outcome: Outcome | None) -> None:
-        self.loaded.pop(executable.key, None)
-        self.loaded[executable.key] = executable
+        self.loaded.pop((executable.key, executable.device), None)
+        self.loaded[executable.key, executable.device] = executable
         self.outcomes += [outcome] if outcome else []
         for key in [*self.loaded][:-MAX_EXECUTABLES]:
             del self.loaded[key]
+
+    def on(self, device: torch.device) -> dict[str, Executable]:
+        return {key: executable for (key, place), executable in self.loaded.items() if place == device}
 
     def outcome_of(self, executable: Any) -> Outcome:
         if executable.is_promise:
             return Outcome("pending", executable.key, "", executable.reason)
         return next(outcome for outcome in reversed(self.outcomes) if outcome.key == executable.key)
 
-    def drop_kept_promises(self) -> dict[str, Executable]:
+    def drop_kept_promises(self) -> set[Executable]:
         """Their entries can be loaded now. Gives what stays."""
         for key in [key for key, executable in self.loaded.items() if executable.is_kept]:
             del self.loaded[key]
-        return self.loaded
+        return {*self.loaded.values()}
 
     def axes_to_free(self, request: Request) -> Dynamic:
         """The axes whose sizes have changed, or all of them if the user says so.
