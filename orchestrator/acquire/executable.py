@@ -86,7 +86,11 @@ def _decode(content: str, shape: list[int], dtype: str) -> Tensor:
 def _open(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
     _make_fork_safe()
     try:
-        return private.open_library(path, device)
+        if device.type == "cpu":
+            return private.open_library(path, device)
+        from . import gpu
+
+        return gpu.opened_on(device, functools.partial(private.open_library, path, device))
     except RuntimeError as error:
         if not path.exists():
             raise Damaged(f"{path} is gone") from error

@@ -18,6 +18,7 @@ _FILES = (
     "acquire/build.py",
     "acquire/draft.py",
     "acquire/executable.py",
+    "acquire/gpu.py",
     "acquire/request.py",
     "api/update.py",
     "details.py",
