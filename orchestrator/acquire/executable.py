@@ -47,6 +47,10 @@ class Executable:
         self.is_runnable = targets.rank(entry.target, host) is not None
         for role, name in details.libraries.items() if self.is_runnable else ():
             self._libraries[role] = _open(entry.folder / name, device)
+        if device.type == "cuda" and self._libraries:
+            from .gpu import aligning
+
+            self._libraries["forward"] = aligning(self._libraries["forward"], details.exposed, details.mutated)
 
     def __call__(self, tensors: list[Tensor], recompute: Recompute | None = None) -> list[Tensor]:
         """From the graph's inputs to the tensors that the model returns."""

@@ -1,11 +1,14 @@
 """What opening and calling a library takes on a GPU. Imported only there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ..arguments.layouts import address_of, extent_of
+
 Library = Callable[[list[Tensor]], list[Tensor]]
+_ALIGNMENT = 16
 
 
 def opened_on(device: torch.device, open_library: Callable[[], Library]) -> Library:
@@ -18,3 +21,38 @@ def opened_on(device: torch.device, open_library: Callable[[], Library]) -> Libr
             return library(tensors)
 
     return call
+
+
+def aligning(library: Library, exposed: Sequence[int], mutated: Sequence[int]) -> Library:
+    """A library copies an input that does not start on 16 bytes, and forgets the original.
+
+    That would lose a write, and part a returned view from its input. So the `exposed` inputs are copied here instead.
+    """
+
+    def call(tensors: list[Tensor]) -> list[Tensor]:
+        if not (unaligned := [at for at in exposed if tensors[at].data_ptr() % _ALIGNMENT and tensors[at].numel()]):
+            return library(tensors)
+        with torch.no_grad():
+            copies = {at: _aligned_copy(tensors[at], is_written=at in mutated) for at in unaligned}
+            results = library([copies.get(at, tensor) for at, tensor in enumerate(tensors)])
+            for at in copies.keys() & mutated:
+                tensors[at].copy_(copies[at])
+            originals = {address_of(copy): tensors[at] for at, copy in copies.items()}
+            return [
+                _view_of(originals[key], each) if (key := address_of(each)) in originals else each for each in results
+            ]
+
+    return call if exposed else library
+
+
+def _aligned_copy(tensor: Tensor, is_written: bool) -> Tensor:
+    """One that is not written may be read past its strides. Those that are may be many parts of one buffer."""
+    to_the_end = tensor.untyped_storage().nbytes() // tensor.element_size() - int(tensor.storage_offset())
+    memory = tensor.as_strided([extent_of(tensor) if is_written else to_the_end], [1])
+    return memory.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def _view_of(original: Tensor, view: Tensor) -> Tensor:
+    """The view of `original` that `view` is of its copy. As in eager, the two need not have one dtype."""
+    start = int(original.storage_offset()) * original.element_size() // view.element_size() + int(view.storage_offset())
+    return view.new_empty(0).set_(original.untyped_storage(), start, view.shape, view.stride())

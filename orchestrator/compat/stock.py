@@ -1,6 +1,7 @@
 """What we change in AOTInductor's stock build, which every CUDA library takes."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ int device = 0;
 AOTI_RUNTIME_CHECK(!cudaGetDevice(&device) && !cudaSetDevice(device), "this thread cannot use the GPU");
 #endif
 container->run_single_threaded("""
+# The library would print this on every call that gives it a slice of a batch, and the user need change nothing.
+_ALIGNMENT_WARNING = re.compile(r'AOTI_TORCH_WARN\("Input \d+ was compiled as .*')
 
 
 def adjusted() -> contextlib.AbstractContextManager[None]:
@@ -25,7 +28,8 @@ def adjusted() -> contextlib.AbstractContextManager[None]:
 
 
 def _compile(stock: Any, graph: Any, wrapper: str, *rest: Any, **keywords: Any) -> Any:
-    return stock(graph, wrapper.replace(_WAITING_RUN, _FREE_RUN), *rest, **keywords)
+    wrapper = _ALIGNMENT_WARNING.sub("", wrapper.replace(_WAITING_RUN, _FREE_RUN))
+    return stock(graph, wrapper, *rest, **keywords)
 
 
 def _with_toolkit(include_paths: Any, device_type: str = "cpu", *rest: Any, **keywords: Any) -> list[str]:
