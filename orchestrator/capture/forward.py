@@ -41,7 +41,13 @@ class Forward:
 
     def describe(self, tensor: Tensor) -> str:
         """All but the shape. The device's index is left out, so that every GPU of a kind shares an entry."""
-        kind = "cpu" if tensor.is_cpu else self.device.type
+        kind = (
+            "cpu"
+            if tensor.is_cpu
+            else self.device.type
+            if tensor.is_meta or tensor.device == self.device
+            else "another GPU"
+        )
         return f"{name_of(tensor.dtype)} {kind}{' trainable' * (self.mode != 'inference' and tensor.requires_grad)}"
 
 

@@ -32,6 +32,7 @@ from ..guards.bodies import note_body
 from ..guards.effects import Halt
 from ..guards.reach import Reach
 from . import interrupts
+from .devices import names_another_gpu
 from .forward import Forward, autocast_dtypes
 
 SIZE_SLOT = "\0"
@@ -283,6 +284,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         words = [*map(self._describe, args)]
         if kwargs:
             words += [f"{keyword}={self._describe(value)}" for keyword, value in kwargs.items()]
+        if names_another_gpu(self.forward.device, name, args, kwargs, self.reach.notes):
+            words.append("on another GPU")
         return f"{name}({', '.join(words)}){_modes(name)}"
 
     def _describe(self, value: Any) -> str:

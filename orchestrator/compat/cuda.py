@@ -17,3 +17,8 @@ def precision() -> dict[str, str]:
         "TF32 in convolutions": str(convolution.fp32_precision == "tf32"),
         "16-bit sums in products": str(narrow_sums),
     }
+
+
+def current_index() -> int:
+    """As `torch.cuda.current_device`, whose Python a dry run would take for the model's."""
+    return torch._C._cuda_getDevice()

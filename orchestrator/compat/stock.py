@@ -21,15 +21,23 @@ AOTI_RUNTIME_CHECK(!cudaGetDevice(&device) && !cudaSetDevice(device), "this thre
 container->run_single_threaded("""
 # The library would print this on every call that gives it a slice of a batch, and the user need change nothing.
 _ALIGNMENT_WARNING = re.compile(r'AOTI_TORCH_WARN\("Input \d+ was compiled as .*')
+# An operator that is called by name finds its arguments in a list. With no index there, it takes the current GPU.
+_LISTED_INDEX = re.compile(r'("type": ?"cuda", ?"index": ?)\d+')
 
 
 def adjusted() -> contextlib.AbstractContextManager[None]:
     return patched_where_present(_ADJUSTMENTS)
 
 
-def _compile(stock: Any, graph: Any, wrapper: str, *rest: Any, **keywords: Any) -> Any:
+def _compile(stock: Any, graph: Any, wrapper: str, kernels: str, calls: str | None, **keywords: Any) -> Any:
     wrapper = _ALIGNMENT_WARNING.sub("", wrapper.replace(_WAITING_RUN, _FREE_RUN))
-    return stock(graph, wrapper, *rest, **keywords)
+    return stock(graph, wrapper, kernels, calls and _LISTED_INDEX.sub(r"\1null", calls), **keywords)
+
+
+def _own_device(write_device: Any, wrapper: Any, device: Any) -> str:
+    """A call such as `randn` would name the builder's GPU, and every GPU of a kind shares the library."""
+    text: str = write_device(wrapper, device)
+    return f"{text.partition(',')[0]}, this->device_idx_" if device.type == "cuda" else text
 
 
 def _with_toolkit(include_paths: Any, device_type: str = "cpu", *rest: Any, **keywords: Any) -> list[str]:
@@ -40,5 +48,6 @@ def _with_toolkit(include_paths: Any, device_type: str = "cpu", *rest: Any, **ke
 
 _ADJUSTMENTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch._inductor.codecache:AotCodeCompiler", "compile"): _compile,
+    ("torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu", "codegen_device"): _own_device,
     ("torch.utils.cpp_extension", "include_paths"): _with_toolkit,
 }

@@ -118,6 +118,7 @@ class Tracer(DispatchMode):
         self, group: str, shape: Sequence[Any], dtype: torch.dtype, device: torch.device, strides: Any = None
     ) -> Tensor:
         """A new input of the graph."""
+        self._require_own(device)
         kind = self.symbols.device.type if device.type == "meta" else device.type
         description = Input(f"{group}{len(self._inputs[group])}", [*shape], strides, name_of(dtype), kind)
         self._inputs[group].append(description)
@@ -245,6 +246,8 @@ class Tracer(DispatchMode):
         names: list[str | None] = []
         for item in flatten(result):
             is_new = isinstance(item, Tensor) and id(item) not in self._names
+            if is_new:
+                self._require_own(item.device)
             names.append(self.name_of(self._bind(item, f"t{len(self._fakes)}")) if is_new else None)
         declaration = ""
         if operator.namespace != "aten":
@@ -280,6 +283,11 @@ class Tracer(DispatchMode):
             deterministic=torch.are_deterministic_algorithms_enabled(),
             extras=extras | ({"tangents": self._inputs["tangent"]} if self._inputs["tangent"] else {}),
         )
+
+    def _require_own(self, device: torch.device) -> None:
+        """The graph holds no device's index, so its executable would put the tensor on its own GPU."""
+        if device.type == "cuda" and device != self.symbols.device:
+            raise Untraceable(f"it uses {device}, and its inputs and weights are on {self.symbols.device}")
 
     def _has_value(self, fake: Tensor) -> bool:
         return id(fake) in self._values and storage_of(fake) not in self._writes
