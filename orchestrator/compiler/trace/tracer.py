@@ -73,6 +73,8 @@ class Tracer(DispatchMode):
         stack.enter_context(self.symbols.inside(None))
         stack.enter_context(tracing.faking(self.symbols.fake_mode))
         stack.enter_context(checkpoints.inlined(self))
+        # A GPU's backward would run on a thread of autograd's, where neither the tracker nor our patches follow.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(self)
 
     def stop(self) -> None:
