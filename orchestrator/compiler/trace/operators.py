@@ -33,6 +33,8 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
         return tracer.emit(aten.zeros.default, *args, **kwargs)
     if family in (aten.squeeze, aten.squeeze_):
         _note_squeezed_sizes(*args)
+    if family is aten._scaled_dot_product_cudnn_attention:
+        _note_lengths_for_cudnn(tracer, named_arguments(operator, args, kwargs))
     if family is aten.slice and tracing.SLICES_NEED_KNOWN_BOUNDS:
         _note_slice_bounds(*args, **kwargs)
     tracer.picks.refuse_writes(written(operator, args, kwargs))
@@ -62,6 +64,16 @@ def _note_squeezed_sizes(tensor: Tensor, axes: int | list[int] | None = None) ->
         for axis in range(tensor.dim()) if axes is None else flatten(axes):
             if not statically_known_true(tensor.shape[axis] != 1):
                 bool(tensor.shape[axis] == 1)
+
+
+def _note_lengths_for_cudnn(tracer: "Tracer", arguments: dict[str, Any]) -> None:
+    """torch has chosen this kernel since there are several keys, and with dropout several queries.
+
+    Inside attention, its question passed for one about layout, which leaves no condition. So it is asked again.
+    """
+    with tracer.symbols.inside("cuDNN"):
+        for name in ("key", "query") if arguments.get("dropout_p") else ("key",):
+            bool(arguments[name].shape[2] == 1)
 
 
 def _note_slice_bounds(tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
