@@ -242,6 +242,18 @@ def test_a_module_that_reads_the_rank_as_it_is_imported_sees_its_own(monkeypatch
     assert [reply.value for reply in replies] == [{"rank": rank, "inherited": False, "callers": 1} for rank in "012"]
 
 
+@pytest.mark.parametrize(("use", "inherited"), [("cuInit(0)", [False] * 3), ("cuInit", [False, True, True])])
+def test_a_library_that_starts_cuda_as_it_is_imported_is_not_shared(monkeypatch, use, inherited):
+    driver = (
+        "static int up; int cuInit(int f) { up = 1; return 0; } int cuDeviceGetCount(int* n) { return up ? 0 : 3; }"
+    )
+    build = ["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", "driver.so"]
+    subprocess.run(build, input=driver, text=True, check=True)
+    install("site-packages", monkeypatch, f"{{'used': bool(__import__('ctypes').CDLL('./driver.so').{use})}}")
+    replies = run(Job("f.py:uses", params={"library": "lib"}, ranks=3), procs=1)
+    assert [reply.value["inherited"] for reply in replies] == inherited
+
+
 def test_a_library_that_crashes_as_it_is_imported_fails_only_its_job(monkeypatch):
     install("site-packages", monkeypatch, "os._exit(5)")
     crashed, other = run(Job("f.py:uses", params={"library": "lib"}), "f.py:fine")

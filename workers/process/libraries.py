@@ -6,6 +6,7 @@ never shared: every worker imports it afresh.
 """
 
 import contextlib
+import ctypes
 import functools
 import gc
 import os
@@ -53,7 +54,7 @@ class Announcer:
 
 
 def share(wanted: Import) -> None:
-    """Import a module in the template. If it hangs, or asks which job it serves, end the template instead."""
+    """Import a module in the template. One that hangs, asks which job it serves or starts CUDA ends the template."""
     if wanted.module in sys.modules:
         return
     signal.alarm(_LONGEST_IMPORT)
@@ -61,7 +62,18 @@ def share(wanted: Import) -> None:
     with _environment(wanted.environment), contextlib.suppress(Exception, SystemExit):
         import_module(wanted.module)
     signal.alarm(0)
+    if _has_started_cuda():
+        os._exit(1)  # No worker that is forked from now on could use a GPU.
     gc.freeze()
+
+
+def _has_started_cuda() -> bool:
+    """The driver itself is asked, since any library may have started it. Until then it answers with an error."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
 
 
 @functools.cache
