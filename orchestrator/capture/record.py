@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arguments.call import Shape
-from ..compat import private, purity
+from ..compat import cuda, private, purity
 from ..compat.tracing import DATA_DEPENDENT
 from ..compiler.graph import Graph
 from ..compiler.trace import gradients, optimizers
@@ -189,9 +189,10 @@ class Recorder(Interceptor):
         with self._tracer.paused(), purity.as_eager_dispatches():
             if was_traced:
                 return func(*args, **kwargs)
-            state, before = torch.get_rng_state(), [(tensor, tensor.clone()) for tensor in tensors_in((args, kwargs))]
+            states = [(generator, generator.get_state()) for generator in cuda.generators(self.forward.device)]
+            before = [(tensor, tensor.clone()) for tensor in tensors_in((args, kwargs))]
             result = func(*args, **kwargs)
-            if not torch.equal(state, torch.get_rng_state()):
+            if not all(torch.equal(state, generator.get_state()) for generator, state in states):
                 raise Untraceable("it draws random numbers in a way that needs the values in a tensor")
             changed = [tensor for tensor, old in before if not torch.equal(tensor, old)]
         for tensor in changed:

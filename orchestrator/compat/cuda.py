@@ -22,3 +22,9 @@ def precision() -> dict[str, str]:
 def current_index() -> int:
     """As `torch.cuda.current_device`, whose Python a dry run would take for the model's."""
     return torch._C._cuda_getDevice()
+
+
+def generators(device: torch.device) -> list[torch.Generator]:
+    """Those that a forward on `device` draws from: the CPU's, and its GPU's unless CUDA has yet to start."""
+    on_gpu = torch.cuda.default_generators[device.index : device.index + 1] if device.type == "cuda" else ()
+    return [torch.default_generator, *on_gpu]

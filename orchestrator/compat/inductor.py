@@ -106,8 +106,9 @@ def _building(options: Mapping[str, Any]) -> Iterator[None]:
         with essential():  # The user's options have been checked, so one that is gone is ours.
             stack.enter_context(config.patch(dict(options)))
         # torch ends a build by rewinding the generators, so that another thread would draw its numbers a second time.
-        # Only a build that times kernels on random data has drawn anything itself.
+        # Only a build that tunes its products may have drawn from them itself.
         if not (config.max_autotune or config.max_autotune_gemm):
-            for owner, name in ((torch, "set_rng_state"), (torch.random, "set_rng_state"), (random, "setstate")):
-                stack.enter_context(patched(owner, name, lambda rewind, state: None))
+            rewinds = [(owner, "set_rng_state") for owner in (torch, torch.random, torch.cuda)]
+            for owner, name in (*rewinds, (random, "setstate")):
+                stack.enter_context(patched(owner, name, lambda rewind, *state: None))
         yield

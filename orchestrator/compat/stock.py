@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .. import cuda_toolkit
-from .patches import patched_where_present
+from .patches import patched, patched_where_present
 
 # The container lends its one instance of the model to one call at a time. The next call waits for it with the GIL held,
 # which deadlocks if the first is inside an operator written in Python, and on a GPU it also waits for the first call's
@@ -46,8 +48,19 @@ def _with_toolkit(include_paths: Any, device_type: str = "cpu", *rest: Any, **ke
     return [*paths, str(headers)] if headers and str(headers) != "/usr/include" else paths  # g++ trips over that one.
 
 
+def _drawing_privately(make_example: Any, *args: Any, **keywords: Any) -> Any:
+    """Triton's kernels are timed on random tensors, which must take no numbers from the program's generators."""
+
+    def draw(randn: Any, *size: Any, device: Any = "cpu", **rest: Any) -> Any:
+        return randn(*size, device=device, generator=torch.Generator(device), **rest)
+
+    with patched(torch, "randn", draw):
+        return make_example(*args, **keywords)
+
+
 _ADJUSTMENTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch._inductor.codecache:AotCodeCompiler", "compile"): _compile,
     ("torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu", "codegen_device"): _own_device,
+    ("torch._inductor.select_algorithm", "rand_strided"): _drawing_privately,
     ("torch.utils.cpp_extension", "include_paths"): _with_toolkit,
 }

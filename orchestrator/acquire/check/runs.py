@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...arguments import tree
-from ...compat import children
+from ...compat import children, cuda
 from ...compiler.graph import Caller, Graph, Operation, interpret, operator_of
 from ..executable import Executable
 from .samples import RealCall, Sample, copy_of
@@ -141,11 +141,8 @@ def _refusing() -> Iterator[None]:
 @contextlib.contextmanager
 def _same_draws(graph: Graph, device: torch.device) -> Iterator[None]:
     """Every run draws the same dropout masks, and the generators are left as they were."""
-    generators = [torch.default_generator] if draws(graph) else []
-    if generators and device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index or 0])
     with contextlib.ExitStack() as stack:
-        for generator in generators:
+        for generator in cuda.generators(device) if draws(graph) else ():
             stack.callback(generator.set_state, generator.get_state())
             generator.manual_seed(0)
         yield
