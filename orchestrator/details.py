@@ -52,6 +52,8 @@ class Details(NamedTuple):
     """The inputs for which a copy would not do: they are changed, handed out, or read past their strides."""
     faults: Sequence[str] = ()
     """The message of each check of values. If there are any, the last output is 0 or the number of one that failed."""
+    asserts_faults: bool = False
+    """True if eager leaves all those checks to assertions on the GPU, so that a call need not wait for that output."""
 
     # For a call with gradients.
     gradients: Sequence[tuple[int, str]] = ()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..compat import private
+from ..compat import cuda, private
 from ..compat.autograd import gradient_targets, is_batched, keeps_graph
 from ..errors import RunError, UsageError
 
@@ -80,7 +80,8 @@ class _Differentiable(torch.autograd.Function):
                 tangents.append(tangent.contiguous())  # That of a sum has stride 0.
                 reached.update(sources)
         if len(tangents) > 1:
-            tangents.append(torch.tensor([given[at] is not None for at in ctx.outputs], device=tangents[0].device))
+            are_given = torch.tensor([given[at] is not None for at in ctx.outputs], device="cpu")
+            tangents.append(cuda.sent(are_given, tangents[0].device))
         gradients = zip(details.gradients, ctx.executable.run("backward", saved + tangents), strict=True)
         # What feeds only unused outputs gets no gradient, as in eager: zeros would still bring weight decay.
         return None, None, None, *(gradient if index in reached else None for (index, _), gradient in gradients)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..arguments.layouts import made_dense
 from ..cache import targets
 from ..cache.store import Entry
-from ..compat import private
+from ..compat import cuda, private
 from ..details import Details
 from ..errors import Damaged, IndexOutOfRange, RunError, Unopenable
 from .autograd import Recompute, differentiable_outputs
@@ -40,6 +40,7 @@ class Executable:
             _decode(*constant[:3]).to(device if constant[3] == "cuda" else "cpu") for constant in details.constants
         ]
         self._faults, self._output_count, returns = details.faults, details.output_count, [*details.returns]
+        self._assertion = ", or ".join(details.faults) if details.asserts_faults else ""
         self._returns = (
             None if returns == [*range(self._output_count - bool(self._faults))][: len(returns)] else returns
         )
@@ -63,9 +64,12 @@ class Executable:
             outputs[at] = made_dense(outputs[at], order)
         return outputs
 
-    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+    def forward(self, tensors: list[Tensor], waits: bool = False) -> list[Tensor]:
+        """With `waits`, bad data raises here even on a GPU, which can then still be used."""
         results = self.run("forward", tensors) if self._libraries else []
-        if self._faults and (code := int(results[self._output_count - 1])):
+        if self._assertion and not waits:
+            cuda.assert_later(results[self._output_count - 1] == 0, self._assertion)
+        elif self._faults and (code := int(results[self._output_count - 1])):
             message = self._faults[code - 1]
             raise (IndexOutOfRange if message.startswith("index") else RunError)(message)
         if self.mutated:

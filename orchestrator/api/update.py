@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, optim
 
 from ..acquire.autograd import with_strides
-from ..compat import private
+from ..compat import cuda, private
 from ..errors import UsageError
 
 _SHARED_SETTINGS = ("first", "last", "share", "sign", "weight_decay")
@@ -148,12 +148,21 @@ class Run(NamedTuple):
         shared = (micro_batch == 0, micro_batch == count - 1, 1 / count)
         rows: dict[tuple[int, float], tuple[float, ...]] = {}
         table = []
+        steps = rates = None  # To read a number that lies on a GPU would wait for the last step.
+        if _is_on_gpu(self.states[0].get("step")):
+            steps = _if_all_on_gpu([state.get("step") for state in self.states])
+        if _is_on_gpu(groups[self.groups[0]]["lr"]):
+            rates = _if_all_on_gpu([groups[index]["lr"] for index in self.groups])
+            groups = [group | {"lr": 1} for group in groups] if rates else groups
         for index, state, fresh in zip(self.groups, self.states, self.fresh, strict=True):
-            key = index, state["step"].item() if "step" in state else fresh
+            key = index, math.inf if steps else state["step"].item() if "step" in state else fresh
             if key not in rows:
                 rows[key] = (*shared, *_settings(groups[index], key[1]))
             table.append(rows[key])
-        return [torch.from_numpy(np.array(table, np.float64)).to(self.weights[0].device), *self.tensors]
+        settings = cuda.sent(torch.from_numpy(np.array(table, np.float64)), self.weights[0].device)
+        if steps or rates:
+            _complete(settings, steps, rates)
+        return [settings, *self.tensors]
 
     def commit(self) -> None:
         """Note that an update has been made."""
@@ -176,3 +185,27 @@ def _settings(group: dict[str, Any], progress: float) -> tuple[float, ...]:
     decay, shrink = (0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1)
     correction1, correction2 = 1 - beta1 ** (progress + 1), math.sqrt(1 - beta2 ** (progress + 1))
     return sign, decay, shrink, 1 - beta1, beta2, 1 - beta2, group["eps"], correction2, lr / correction1
+
+
+def _is_on_gpu(number: Any) -> bool:
+    """A fused or capturable optimizer keeps its counts of steps there, and may keep its rate."""
+    return isinstance(number, Tensor) and not number.is_cpu
+
+
+def _if_all_on_gpu(numbers: list[Any]) -> list[Tensor] | None:
+    return numbers if all(map(_is_on_gpu, numbers)) else None
+
+
+def _complete(table: Tensor, steps: list[Tensor] | None, rates: list[Tensor] | None) -> None:
+    """Put these, one for each row, into settings that were worked out for endless steps and for a rate of 1."""
+    names = _ADAM_SETTINGS if table.shape[1] == len(_ADAM_SETTINGS) else _SGD_SETTINGS
+    columns = dict(zip(names, table.unbind(1), strict=True))
+    if steps:
+        count = torch.stack(steps).double() + 1
+        columns["correction2"].copy_((1 - columns["beta2"] ** count).sqrt())
+        columns["step_size"].div_(1 - (1 - columns["intake1"]) ** count)
+    if rates:
+        rate = torch.stack([each.detach().reshape(()) for each in rates])
+        columns["lr" if "lr" in columns else "step_size"].mul_(rate)
+        if "shrink" in columns:
+            columns["shrink"].sub_(1).mul_(rate).add_(1)

@@ -1,6 +1,9 @@
 """What the loading side asks of torch about CUDA."""
 
 import torch
+from torch import Tensor
+
+_LONGEST_ASSERTION = 250
 
 
 def precision() -> dict[str, str]:
@@ -28,3 +31,13 @@ def generators(device: torch.device) -> list[torch.Generator]:
     """Those that a forward on `device` draws from: the CPU's, and its GPU's unless CUDA has yet to start."""
     on_gpu = torch.cuda.default_generators[device.index : device.index + 1] if device.type == "cuda" else ()
     return [torch.default_generator, *on_gpu]
+
+
+def assert_later(holds: Tensor, message: str) -> None:
+    """As eager checks an index on a GPU: without waiting. A failure shows at a later call, and ends the context."""
+    torch._assert_async(holds, message[:_LONGEST_ASSERTION])
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor on `device`. A plain copy to a GPU would wait for all that its stream has yet to do."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

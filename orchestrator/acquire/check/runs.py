@@ -31,7 +31,7 @@ def by_library(executable: Executable, graph: Graph, sample: Sample) -> Results:
     tensors = sample.copies()
     count = len(graph.outputs)
     with _same_draws(graph, sample.device):
-        results = executable.forward(tensors[: len(graph.inputs)])
+        results = executable.forward(tensors[: len(graph.inputs)], waits=True)
         if "backward" in executable.details.libraries:
             results[count:] = executable.run("backward", results[count:] + tensors[len(graph.inputs) :])
     return _by_place(graph, sample, tensors, results)

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     faults, family = tracer.faults, operator.overloadpacket
     if family is aten._assert_async:
-        return faults.require(args[0], args[1] if args[1:] else "an assertion failed")
+        return faults.require(args[0], args[1] if args[1:] else "an assertion failed", is_read=False)
     if family is aten._linalg_check_errors:  # It returns nothing, so Inductor would drop it as dead code.
         return faults.require(tracer.emit(aten.eq.Scalar, args[0], 0), f"{args[1]} failed on this matrix")
     if family is aten._is_all_true:  # Code calls this only to raise if it is false, as distributions do.

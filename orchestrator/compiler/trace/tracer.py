@@ -270,6 +270,7 @@ class Tracer(DispatchMode):
         shared = dict(owners)
         storages = [shared.setdefault(storage_of(self._fakes[name]), name) for name in outputs]
         exposed = {*written, *names, *storages, *map(owners.get, self._strided)}
+        extras = extras | ({"asserts_faults": True} if self.faults.can_wait() else {})
         return Graph(
             inputs=inputs,
             constants=self._constants,

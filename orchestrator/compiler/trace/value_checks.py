@@ -2,6 +2,7 @@
 
 In Inductor's kernels an index out of range throws inside an OpenMP region, which aborts the process, and on CUDA it
 poisons the context. So the graph clamps each index and returns the number of a failed check, and the caller raises.
+On a GPU, reading that number means waiting. So where eager would not wait either, the caller has the GPU assert it.
 """
 
 from collections.abc import Callable
@@ -28,6 +29,11 @@ class ValueChecks:
         self.messages: list[str] = []
         self.code: Tensor | None = None
         self._emit = emit
+        self._raised_at_once: set[str] = set()
+
+    def can_wait(self) -> bool:
+        """Whether there are checks, and eager would leave each to an assertion on the GPU."""
+        return bool(self.messages) and self._raised_at_once.isdisjoint(self.messages)
 
     def state(self) -> tuple[Tensor | None, int]:
         return self.code, len(self.messages)
@@ -72,8 +78,9 @@ class ValueChecks:
         limit = f" for size {size}" if isinstance(size, int) else ""
         return self._replace(indices, bad, 0, f"index out of range in {user}{limit}")
 
-    def require(self, holds: Tensor, message: str) -> None:
-        self._note(self._emit(aten.logical_not.default, holds), message)
+    def require(self, holds: Tensor, message: str, is_read: bool = True) -> None:
+        """`is_read` says that eager reads `holds` on the host, wherever it is."""
+        self._note(self._emit(aten.logical_not.default, holds), message, is_read)
 
     def _advanced_indices(self, tensor: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
         safe, axis = [], 0
@@ -88,7 +95,9 @@ class ValueChecks:
         result: Tensor = self._emit(aten.masked_fill.Scalar, values, bad, harmless)
         return result
 
-    def _note(self, bad: Tensor, message: str) -> None:
+    def _note(self, bad: Tensor, message: str, is_read: bool = False) -> None:
+        if is_read or not bad.is_cuda:
+            self._raised_at_once.add(message)
         if message not in self.messages:
             self.messages.append(message)
         failed = self._emit(aten.any.default, bad)
@@ -99,4 +108,7 @@ class ValueChecks:
 
 
 def _divides_integers(dividend: Any, divisor: Any) -> bool:
-    return isinstance(divisor, Tensor) and not torch.result_type(dividend, divisor).is_floating_point
+    """On a GPU, eager raises nothing for a zero."""
+    if not isinstance(divisor, Tensor) or any(getattr(each, "is_cuda", False) for each in (dividend, divisor)):
+        return False
+    return not torch.result_type(dividend, divisor).is_floating_point
