@@ -17,7 +17,7 @@ from ..cache import once
 from ..cache.store import Cache, Entry, remove
 from ..compat.releases import UnsupportedTorch
 from ..details import Details
-from ..errors import CompileError, CompilerMissing, ToolkitMissing
+from ..errors import CompileError, CompilerMissing, ToolkitMissing, Unopenable
 from ..timing.log import Timer, logger
 from .check import GRAPH_FILE, Finding, check
 from .check.samples import RealCall
@@ -87,7 +87,12 @@ def _write(draft: Draft, call: RealCall | None, cache: Cache, headers_from: Cach
         else:
             details = details._replace(**draft.contents)
             built = Entry(draft.key, folder, draft.target, 0.0, {}, details._asdict())
-            executable = Executable(built, site.device, host_of(site.device))
+            try:
+                executable = Executable(built, site.device, host_of(site.device))
+            except Unopenable as error:
+                if site.device.type == "cuda":  # As when the toolkit is of another release than torch's own runtime.
+                    raise ToolkitMissing(f"a library for CUDA has been built, but {error}") from None
+                raise
             finding = check(executable, draft.graph, site.device, call, time.monotonic() - start)
             if not finding.problem:
                 if not finding.is_final:

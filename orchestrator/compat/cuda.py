@@ -1,7 +1,12 @@
-"""What the loading side asks of torch about CUDA."""
+"""What we ask of torch about CUDA, apart from building for it."""
+
+import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from ..errors import RunError
 
 _LONGEST_ASSERTION = 250
 
@@ -40,4 +45,30 @@ def assert_later(holds: Tensor, message: str) -> None:
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor on `device`. A plain copy to a GPU would wait for all that its stream has yet to do."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def wait(device: torch.device) -> None:
+    """A kernel that has failed raises here, and not in whatever comes next."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+@contextlib.contextmanager
+def blaming_the_library(device: torch.device) -> Iterator[None]:
+    """A kernel that fails in here raises `RunError`, and a lack of memory does not, though a library says neither."""
+
+    def shortages() -> int:
+        return int(torch.cuda.memory_stats(device).get("num_ooms", 0)) if device.type == "cuda" else 0
+
+    before = shortages()
+    try:
+        yield
+    except RunError as error:
+        if shortages() > before:
+            raise torch.OutOfMemoryError(str(error)) from None
+        raise
+    try:
+        wait(device)
+    except RuntimeError as error:
+        raise RunError(str(error)) from None

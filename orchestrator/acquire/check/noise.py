@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compat import cuda
 from ...compiler.cures import trusted
 from ...compiler.graph import Caller, Graph, Operation, all_inputs, flatten
 from . import compare, runs
@@ -99,12 +100,21 @@ def _disturbing(narrow_units: int, wide_units: int, seed: int, device: torch.dev
         if trusted.name_of(operator) in _ROUNDED_OTHERWISE or "attention" in operation.operator:
             for tensor in flatten(result):
                 if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.device == device:
-                    size = torch.finfo(tensor.dtype).eps * (narrow_units if tensor.element_size() <= 2 else wide_units)
+                    rounding = torch.finfo(torch.float16 if _may_use_tf32(operator, tensor) else tensor.dtype)
+                    size = rounding.eps * (narrow_units if rounding.bits <= 16 else wide_units)
                     change = torch.empty_like(tensor, dtype=torch.float32).uniform_(-size, size, generator=generator)
                     _disturb(tensor, change)
         return result
 
     return call
+
+
+def _may_use_tf32(operator: Any, result: Tensor) -> bool:
+    """TF32 has the digits of float16, and whether a kernel uses it depends on the layout that it is given."""
+    name = trusted.name_of(operator)
+    if not result.is_cuda or result.dtype != torch.float32 or name not in trusted.PRODUCTS:
+        return False
+    return cuda.precision()[f"TF32 in {'convolutions' if name == 'convolution' else 'products'}"] == "True"
 
 
 def _disturb(tensor: Tensor, change: Tensor) -> None:

@@ -30,7 +30,7 @@ class Refused(Exception):
 def by_library(executable: Executable, graph: Graph, sample: Sample) -> Results:
     tensors = sample.copies()
     count = len(graph.outputs)
-    with _same_draws(graph, sample.device):
+    with cuda.blaming_the_library(sample.device), _same_draws(graph, sample.device):
         results = executable.forward(tensors[: len(graph.inputs)], waits=True)
         if "backward" in executable.details.libraries:
             results[count:] = executable.run("backward", results[count:] + tensors[len(graph.inputs) :])
@@ -81,6 +81,7 @@ def by_model(graph: Graph, sample: Sample, call: RealCall) -> Results:
         _same_draws(graph, sample.device),
     ):
         result = request.run(args, kwargs)
+    cuda.wait(sample.device)  # If the caller's data has failed an assertion, no library must get the blame.
     returned = _returned(call, result, boxes)
     results = {("result", position): tensor for position, tensor in returned.items()}
     results |= {("after", index): tensors[index] for index in written}
