@@ -1,13 +1,10 @@
 """The private functions of Inductor that `compiler.cures` replaces, each as its owner and its name."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .patches import patched
 from .releases import essential
 
 with essential():
@@ -38,15 +35,6 @@ CAST_FORMULA: Hook = index_propagation.SymPyOps, "to_dtype"
 """(formula, dtype) casts a value that is known as a formula of the loop's indices, or gives NotImplemented."""
 WARN_OF_COMPLEX: Hook = lowering, "_warn_complex_not_supported"
 WARN_OF_CALL_BY_NAME: Hook = ir.log, "warning"
-
-
-@contextlib.contextmanager
-def replaced(replacements: Mapping[Hook, Callable[..., Any]]) -> Iterator[None]:
-    """On this thread, each function calls its replacement, with the original as an extra first argument."""
-    with contextlib.ExitStack() as stack:
-        for hook, replacement in replacements.items():
-            stack.enter_context(patched(*hook, replacement))
-        yield
 
 
 def has_lowering(operator: Any) -> bool:

@@ -70,6 +70,15 @@ def patched_where_present(replacements: Mapping[tuple[str, str], Callable[..., A
         yield
 
 
+@contextlib.contextmanager
+def all_patched(replacements: Mapping[tuple[Any, str], Callable[..., Any]]) -> Iterator[None]:
+    """`patched`, for each owner and name."""
+    with contextlib.ExitStack() as stack:
+        for (owner, name), replacement in replacements.items():
+            stack.enter_context(patched(owner, name, replacement))
+        yield
+
+
 def _undo(owner: Any, name: str, block: object) -> None:
     """This can be repeated, and can follow any part of the patching, so that Ctrl-C leaves no replacement behind."""
     with _lock:

@@ -8,7 +8,8 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from .patches import patched
+from . import python_kernels
+from .patches import all_patched, patched
 from .releases import essential
 
 with essential():
@@ -37,7 +38,8 @@ def faking(mode: fake_tensor.FakeTensorMode) -> Iterator[None]:
         # The caller's hooks on saved tensors are for the executable's, not for fake ones.
         were_ignored = _ignore_saved_tensor_hooks(True)
         try:
-            yield
+            with all_patched(python_kernels.replacements()):
+                yield
         finally:
             _ignore_saved_tensor_hooks(were_ignored)
 

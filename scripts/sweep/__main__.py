@@ -1,9 +1,11 @@
 """Looking for Inductor's faults, with the check out of the way: `python -m scripts.sweep`."""
 
 import collections
+import gc
 import sys
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,6 +17,9 @@ from . import batches, programs
 from .library import Case, Verdict
 
 _FAULTS = ("wrong", "fails", "signal")
+_journal = click.option(
+    "--journal", type=Path, help="A file that lists what was right, so that a second run does only the rest."
+)
 
 
 @click.group()
@@ -23,19 +28,22 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # Batches are forked.
     compiler.preload()
+    gc.freeze()
 
 
 @main.command()
 @click.argument("pattern", default=".*")
 @click.option("--modules", is_flag=True, help="Sweep torch's modules in place of its operators.")
 @click.option("--dtype", "dtypes", multiple=True, default=["float32", "bfloat16", "int64", "uint8", "bool"])
-@click.option("--samples", default=2, help="How many samples of each operator to take.")
+@click.option("--samples", default=1, help="How many samples of each operator to take.")
 @click.option("--seed", default=0, help="Chooses the samples.")
 @click.option("--gradients/--no-gradients", default=True, help="For floating-point dtypes.")
-@click.option("--free", "is_free", is_flag=True, help="Compile with a free first axis, and call it at 1 too.")
-@click.option("--only-generated", is_flag=True, help="Leave out the cases that only call ATen.")
+@click.option("--free", "is_free", is_flag=True, help="Compile with a free first axis, and call it at 1 and 19.")
 @click.option("--batch", default=24, help="Cases in one library.")
-def operators(pattern: str, modules: bool, dtypes: list[str], gradients: bool, batch: int, **rest: Any) -> None:
+@_journal
+def operators(
+    pattern: str, modules: bool, dtypes: list[str], gradients: bool, batch: int, journal: Path | None, **rest: Any
+) -> None:
     """Torch's operators whose names match PATTERN, on ordinary and awkward values."""
     from . import catalogue
 
@@ -44,7 +52,7 @@ def operators(pattern: str, modules: bool, dtypes: list[str], gradients: bool, b
         dtype = getattr(torch, name)
         choice = catalogue.Choice(pattern, dtype, gradients=gradients and dtype.is_floating_point, **rest)
         cases = (catalogue.module_cases if modules else catalogue.operator_cases)(choice)
-        faults += len(_report(name, batches.verdicts(cases, batch)))
+        faults += len(_report(name, batches.verdicts(cases, batch, journal)))
     sys.exit(bool(faults))
 
 
@@ -54,14 +62,15 @@ def operators(pattern: str, modules: bool, dtypes: list[str], gradients: bool, b
 @click.option("--gradients", is_flag=True)
 @click.option("--shrink/--no-shrink", default=True)
 @click.option("--batch", default=10, help="Programs in one library.")
-def random_programs(first: int, count: int, gradients: bool, shrink: bool, batch: int) -> None:
+@_journal
+def random_programs(first: int, count: int, gradients: bool, shrink: bool, batch: int, journal: Path | None) -> None:
     """Random programs. Each one at fault is shrunk and printed."""
 
     def fail(candidates: list[programs.Program]) -> list[bool]:
         return [verdict.status in _FAULTS for verdict in batches.judged([each.as_case() for each in candidates])]
 
     cases = (programs.generate(seed, gradients).as_case() for seed in range(first, first + count))
-    faulty = _report("programs", batches.verdicts(cases, batch))
+    faulty = _report("programs", batches.verdicts(cases, batch, journal))
     for case in faulty:
         program = programs.generate(int(case.name.split()[1]), gradients)
         print(f"{case.name}:\n{programs.shrink(program, fail) if shrink else program}", flush=True)

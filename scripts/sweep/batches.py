@@ -1,22 +1,46 @@
 """Judging cases in batches, each in a forked child, and halving a batch that fails until one case is to blame."""
 
+import collections
+import gc
 import itertools
 import multiprocessing
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 
+from orchestrator.cache.store import digest
 from orchestrator.errors import CompileError, RunError
 
-from .library import Case, Verdict, judge
+from .library import Case, Trace, Verdict, judge
 
 _CPU_SECONDS = 200
 
 
-def verdicts(cases: Iterable[Case], size: int) -> Iterator[tuple[Case, Verdict]]:
-    remaining = iter(cases)
-    while batch := [*itertools.islice(remaining, size)]:
-        yield from zip(batch, judged(batch), strict=True)
+def verdicts(cases: Iterable[Case], size: int, journal: Path | None = None) -> Iterator[tuple[Case, Verdict]]:
+    """Cases with the same graph, such as an operator's aliases, are built once and share a verdict.
+
+    The file `journal` lists the graphs that have been found right. Those are not built again.
+    """
+    known = {*journal.read_text().split()} if journal and journal.exists() else set()
+    by_graph = collections.defaultdict(list)
+    for case in cases:
+        try:
+            key = digest(Trace([case]).graph)
+        except Exception as error:
+            yield case, Verdict("refused", _in_one_line(error))
+            continue
+        if key in known:
+            yield case, Verdict("right")
+        else:
+            by_graph[key].append(case)
+    remaining = iter(by_graph)
+    while keys := [*itertools.islice(remaining, size)]:
+        for key, verdict in zip(keys, judged([by_graph[key][0] for key in keys]), strict=True):
+            if journal and verdict.status == "right":
+                with journal.open("a") as file:
+                    print(key, file=file)
+            yield from ((case, verdict) for case in by_graph[key])
 
 
 def judged(cases: Sequence[Case]) -> list[Verdict]:
@@ -38,9 +62,14 @@ def judged(cases: Sequence[Case]) -> list[Verdict]:
 
 
 def _serve(cases: Sequence[Case], writer: Connection) -> None:
+    gc.disable()  # A collection would visit, and so copy, all of the parent's objects.
     signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
     try:
         writer.send(judge(cases))
     except Exception as error:
         status = "fails" if isinstance(error, RunError) else "unbuilt" if isinstance(error, CompileError) else "refused"
-        writer.send(Verdict(status, " ".join(f"{type(error).__name__}: {error}".split())[:300]))
+        writer.send(Verdict(status, _in_one_line(error)))
+
+
+def _in_one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]

@@ -11,9 +11,6 @@ from torch.testing._internal import common_methods_invocations as operators
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
-
-from orchestrator.compiler.cures import trusted
 
 from .library import Case, eager_accepts
 from .values import awkward
@@ -36,8 +33,6 @@ class Choice(NamedTuple):
     seed: int
     gradients: bool
     is_free: bool
-    only_generated: bool
-    """Whether to leave out the cases that only call ATen."""
 
 
 def operator_cases(choice: Choice) -> Iterator[Case]:
@@ -72,9 +67,9 @@ def _with_state(module: torch.nn.Module) -> Callable[..., Any]:
 
 
 def _cases(name: str, calls: list[Any], choice: Choice, is_binary: bool = False) -> Iterator[Case]:
-    """A seeded choice among the calls. Those with tensors large enough to be vectorised come first."""
+    """A seeded choice among the calls, another for each dtype. Those large enough to be vectorised come first."""
     numbered = [(number, call, _tensors(call)) for number, call in enumerate(calls)]
-    random.Random(f"{name}{choice.seed}").shuffle(numbered)
+    random.Random(f"{name} {choice.dtype} {choice.is_free} {choice.seed}").shuffle(numbered)
     numbered.sort(key=lambda item: not item[2] or item[2][0].numel() < 9)
     taken = 0
     for number, (function, *arguments), tensors in numbered:
@@ -86,7 +81,7 @@ def _cases(name: str, calls: list[Any], choice: Choice, is_binary: bool = False)
         positions = [at for at, t in enumerate(tensors) if t.is_floating_point() or is_binary or not at]
         kinds = ["zeros", "ties", "tenths"] if _FRAGILE.search(name) else []
         case = Case(f"{name}[{number}]", _of_tensors(function, arguments), awkward(tensors, positions, kinds), is_free)
-        if is_free == choice.is_free and eager_accepts(case) and (not choice.only_generated or _generates(case)):
+        if is_free == choice.is_free and eager_accepts(case):
             taken += 1
             yield case
 
@@ -102,17 +97,3 @@ def _of_tensors(function: Callable[..., Any], arguments: Any) -> Callable[..., A
         return function(*args, **kwargs)
 
     return call
-
-
-def _generates(case: Case) -> bool:
-    """Whether the forward calls an operator for which code is generated."""
-    found = []
-
-    class Listing(TorchDispatchMode):
-        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            found.append(not trusted.is_structure(operator, args) and trusted.is_trusted(operator, args, kwargs or {}))
-            return operator(*args, **(kwargs or {}))
-
-    with Listing():
-        case.function(*(tensor.detach().clone() for tensor in case.calls["plain"]))
-    return any(found)

@@ -22,6 +22,7 @@ from orchestrator.notation import first_broken
 
 CPU = torch.device("cpu")
 Results = dict[str, Tensor]
+_OTHER_SIZES = {"size 1": 1, "size 19": 19}
 
 
 class Case(NamedTuple):
@@ -42,11 +43,14 @@ class Verdict(NamedTuple):
 def judge(cases: Sequence[Case]) -> list[Verdict]:
     """It raises if the library cannot be built or called, since that does not say which case is to blame."""
     library = _Library(cases)
-    verdicts = {index: Verdict("refused", reason) for index, reason in library.refusals.items()}
-    plain = {index: cases[index].calls["plain"] for index in library.spans}
+    verdicts: dict[int, Verdict] = {}
+    plain = {index: case.calls["plain"] for index, case in enumerate(cases)}
     kinds = dict.fromkeys(kind for case in cases for kind in case.calls)
-    for kind in [*kinds, "size 1"] if plain else ():
-        wanted = {i: library.at_size_one(i) if kind == "size 1" else cases[i].calls.get(kind) for i in plain}
+    for kind in [*kinds, *_OTHER_SIZES]:
+        size = _OTHER_SIZES.get(kind)
+        wanted = {index: library.at_size(index, size) if size else cases[index].calls.get(kind) for index in plain}
+        if not any(wanted.values()):
+            continue
         calls = {index: call for index, call in wanted.items() if call}
         refused = {index for index, call in calls.items() if _raises(_by_eager, cases[index], call)}
         for index in refused:
@@ -69,63 +73,66 @@ def judge(cases: Sequence[Case]) -> list[Verdict]:
     return [verdicts.get(index, Verdict("right")) for index in range(len(cases))]
 
 
+class Trace:
+    """The cases, one after another, as one graph."""
+
+    def __init__(self, cases: Sequence[Case]) -> None:
+        self.symbols = {index: at for at, index in enumerate(i for i, case in enumerate(cases) if case.is_free)}
+        """The number of the free size of each case that has one."""
+        self.hints = [len(cases[index].calls["plain"][0]) for index in self.symbols]
+        self.shapes = [_shapes(case, self.symbols.get(index)) for index, case in enumerate(cases)]
+        self.spans: list[slice] = []
+        """Where each case's results lie among the graph's."""
+        tracer = Tracer(self.hints, CPU)
+        returned: list[Tensor] = []
+        fakes = [
+            [tracer.input(*pair, False) for pair in zip(case.calls["plain"], shapes, strict=True)]
+            for case, shapes in zip(cases, self.shapes, strict=True)
+        ]
+        with compiler.exclusive(), tracer.running(), tracer.inside_a_call("sweep"):
+            for case, arguments in zip(cases, fakes, strict=True):
+                tensors = [*map(tracer.twin, _tensors_in(case.function(*arguments)))]
+                self.spans.append(slice(len(returned), len(returned) + len(tensors)))
+                returned += tensors
+            self.graph = tracer.finish(returned, gradients.trace_backward(tracer, returned))
+        self.captured = tracer.captured
+
+
+def _shapes(case: Case, symbol: int | None) -> list[list[Any]]:
+    tensors = case.calls["plain"]
+    free = case.is_free and tensors[0].shape[:1]
+    return [[f"s{symbol}", *tensor.shape[1:]] if tensor.shape[:1] == free else [*tensor.shape] for tensor in tensors]
+
+
 class _Library:
     def __init__(self, cases: Sequence[Case]) -> None:
-        self._cases = cases
-        self.refusals: dict[int, str] = {}
-        self.spans: dict[int, slice] = {}
-        """Where each case's results lie among the library's."""
-        self._symbols = {index: at for at, index in enumerate(i for i, case in enumerate(cases) if case.is_free)}
-        self._hints = [len(cases[index].calls["plain"][0]) for index in self._symbols]
+        self._cases, self._trace = cases, Trace(cases)
         cache = Cache()
         site = Site(cache, targets.resolve("native", targets.this_host()), CPU, {})
         with compiler.exclusive(), cache.scratch() as folder:
-            graph = self._trace()
-            details = entry.build(graph, self._hints, site, folder)
+            details = entry.build(self._trace.graph, self._trace.hints, site, folder)
             built = Entry(os.urandom(16).hex(), folder, site.target, 0, {}, details._asdict())
             self._executable = Executable(built, CPU, targets.this_host())
 
-    def at_size_one(self, index: int) -> list[Tensor] | None:
-        """The case's arguments with the free axis cut to 1, if the library claims to serve that."""
-        sizes = [1 if at == self._symbols.get(index) else hint for at, hint in enumerate(self._hints)]
-        if index not in self._symbols or first_broken(self._executable.details.conditions, sizes):
+    def at_size(self, index: int, size: int) -> list[Tensor] | None:
+        """The case's arguments with the free axis cut or repeated to `size`, if the library claims to serve that."""
+        symbol = self._trace.symbols.get(index)
+        sizes = [size if at == symbol else hint for at, hint in enumerate(self._trace.hints)]
+        if symbol is None or first_broken(self._executable.details.conditions, sizes):
             return None
+        rows = torch.arange(size) % self._trace.hints[symbol]
         return [
-            tensor[:1].detach().requires_grad_(tensor.requires_grad) if "s" in str(shape[:1]) else tensor
-            for tensor, shape in zip(self._cases[index].calls["plain"], self._shapes(index), strict=True)
+            tensor.detach()[rows].requires_grad_(tensor.requires_grad) if shape[:1] == [f"s{symbol}"] else tensor
+            for tensor, shape in zip(self._cases[index].calls["plain"], self._trace.shapes[index], strict=True)
         ]
 
     def run(self, calls: dict[int, list[Tensor]]) -> dict[int, Results]:
-        arguments = [_copies(calls.get(index, case.calls["plain"])) for index, case in enumerate(self._cases)]
+        arguments = [_copies(calls[index]) for index in range(len(self._cases))]
         torch.manual_seed(0)
         flat = [tensor for tensors in arguments for tensor in tensors]
-        returned = self._executable([*flat, *self._captured, *self._executable.constants])
-        _backward(returned, [*self.spans.values()])
-        return {index: _results(returned[span], arguments[index]) for index, span in self.spans.items()}
-
-    def _shapes(self, index: int) -> list[list[Any]]:
-        tensors = self._cases[index].calls["plain"]
-        free = index in self._symbols and tensors[0].shape[:1]
-        return [[f"s{self._symbols[index]}", *t.shape[1:]] if t.shape[:1] == free else [*t.shape] for t in tensors]
-
-    def _trace(self) -> Any:
-        tracer, returned = Tracer(self._hints, CPU), []
-        fakes = [
-            [tracer.input(*pair, False) for pair in zip(case.calls["plain"], self._shapes(index), strict=True)]
-            for index, case in enumerate(self._cases)
-        ]
-        with tracer.running(), tracer.inside_a_call("sweep"):
-            for index, case in enumerate(self._cases):
-                try:
-                    tensors = [*map(tracer.twin, _tensors_in(case.function(*fakes[index])))]
-                except Exception as error:
-                    self.refusals[index] = f"{type(error).__name__}: {error}".splitlines()[0]
-                else:
-                    self.spans[index] = slice(len(returned), len(returned) + len(tensors))
-                    returned += tensors
-            graph = tracer.finish(returned, gradients.trace_backward(tracer, returned))
-        self._captured = tracer.captured
-        return graph
+        returned = self._executable([*flat, *self._trace.captured, *self._executable.constants])
+        _backward(returned, self._trace.spans)
+        return {index: _results(returned[span], arguments[index]) for index, span in enumerate(self._trace.spans)}
 
 
 def eager_accepts(case: Case) -> bool:

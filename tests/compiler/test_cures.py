@@ -134,7 +134,7 @@ def test_a_slice_of_torchs_operators():
     from scripts.sweep import catalogue
 
     choice = catalogue.Choice(
-        "remainder|cummax|softmax|clamp|index_add|nn.functional.elu", torch.float32, 1, 0, True, False, False
+        "remainder|cummax|softmax|clamp|index_add|nn.functional.elu", torch.float32, 1, 0, True, False
     )
     assert [verdict.status for _, verdict in batches.verdicts(catalogue.operator_cases(choice), 6)] == ["right"] * 6
 

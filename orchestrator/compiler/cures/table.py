@@ -8,6 +8,8 @@ import torch
 from torch import fx
 
 from ...compat import inductor_hooks as hooks
+from ...compat import python_kernels
+from ...compat.patches import all_patched
 from ..build.inductor import Site
 from . import aten_calls, layouts, trusted, writes
 
@@ -42,6 +44,10 @@ CURES = (
     Cure(
         "Generated code differs from ATen's on some values, as in `x // 0.1`, `expm1(1e-9)` and a pool's gradient.",
         patches=_aten_unless(trusted.is_trusted),
+    ),
+    Cure(
+        "A trace puts a formula in place of ATen's kernel, as for `interpolate` and the margin losses.",
+        patches=python_kernels.replacements(),  # The tracer applies them too.
     ),
     Cure(
         "Calls of ATen lose an empty list or a number left at its default, and get a float in place of an integer.",
@@ -131,7 +137,7 @@ CAUTIONS = (
 def applied(site: Site, level: int) -> Iterator[Site]:
     """Builds in here, at the site that this gives, have every cure and the cautions up to `CAUTIONS[level]`."""
     cures = [*CURES, *(caution.cure for caution in CAUTIONS[: level + 1])]
-    with hooks.replaced({hook: new for cure in cures for hook, new in cure.patches.items()}):
+    with all_patched({hook: new for cure in cures for hook, new in cure.patches.items()}):
         yield site._replace(
             settings={**site.settings, **{name: value for cure in cures for name, value in cure.settings.items()}},
             post_passes=[*site.post_passes, *(rewrite for cure in cures for rewrite in cure.passes)],
