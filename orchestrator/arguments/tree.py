@@ -162,6 +162,12 @@ def walk(outline: Outline, path: str) -> Iterator[tuple[str, Outline]]:
             yield from walk(attribute, f"{path}.{name}")
 
 
+def paired(first: Outline, second: Outline) -> list[tuple[int, int]]:
+    """The two numbers of each tensor that both outlines have at the same path."""
+    parts = dict(walk(second, ""))
+    return [(part, parts[path]) for path, part in walk(first, "") if type(part) is type(parts.get(path)) is int]
+
+
 def slot_names(kind: type) -> list[str]:
     names = (
         name

@@ -60,6 +60,10 @@ class Entry(NamedTuple):
         """It holds weights, and so leaves the machine only when asked for by key."""
         return bool(self.details.get("private"))
 
+    def sealed(self) -> bytes:
+        """The content of its `ENTRY_FILE`."""
+        return seal({name: value for name, value in self._asdict().items() if name != "folder"})
+
 
 class Pointer(NamedTuple):
     """Leads from a bucket to an entry. The name alone tells the target and the key."""
@@ -135,8 +139,8 @@ def read_entry(folder: Path) -> Entry:
 def seal_entry(folder: Path, key: str, target: str, compile_time: float, details: dict[str, Any]) -> Entry:
     """Make the files in `folder` an entry."""
     files = _retry(lambda: {path.name: checksum(path) for path in sorted(folder.iterdir())})
-    fields = {"key": key, "target": target, "compile_time": compile_time, "files": files, "details": details}
-    _retry(lambda: (folder / ENTRY_FILE).write_bytes(seal(fields)))
+    content = Entry(key, folder, target, compile_time, files, details).sealed()
+    _retry(lambda: (folder / ENTRY_FILE).write_bytes(content))
     return describe_entry(folder)
 
 

@@ -13,6 +13,7 @@ with essential():
     from torch._inductor.codegen import cpp
     from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
     from torch.fx.experimental import proxy_tensor
+    from torch.utils._sympy.functions import ModularIndexing
     from torchgen.aoti.fallback_ops import inductor_fallback_ops  # type: ignore[import-untyped]
 
 Hook = tuple[Any, str]
@@ -33,8 +34,16 @@ CHOOSE_VECTOR_AXES: Hook = cpp.TilingSelect, "_select_tiling_indices"
 """(self, bodies, sizes, width) gives the one or two axes of a loop nest that are tiled."""
 CAST_FORMULA: Hook = index_propagation.SymPyOps, "to_dtype"
 """(formula, dtype) casts a value that is known as a formula of the loop's indices, or gives NotImplemented."""
+SIMPLIFY_REMAINDER: Hook = ModularIndexing, "eval"
+"""(dividend, divisor, modulus) gives a simpler formula for the index `dividend // divisor % modulus`, or None."""
+VARIANCE_IN_TWO_PASSES: Hook = lowering, "use_two_step_variance"
+"""(tensor, ...) says whether its mean is a plain sum divided by the count. Otherwise it is Welford's running mean."""
 WARN_OF_COMPLEX: Hook = lowering, "_warn_complex_not_supported"
 WARN_OF_CALL_BY_NAME: Hook = ir.log, "warning"
+
+
+def may_have_negative_dividend(formula: Any) -> bool:
+    return isinstance(formula, ModularIndexing) and not formula.args[0].is_nonnegative
 
 
 def has_lowering(operator: Any) -> bool:

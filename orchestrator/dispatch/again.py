@@ -32,9 +32,8 @@ def recompute_for(
         if not torch.equal(random_state, torch.get_rng_state()) or any(tensor.is_cuda for tensor in swaps.values()):
             return None  # Dropout has drawn other masks. On a GPU that is not looked into.
         leaves = tree.Leaves()
-        found = dict(tree.walk(leaves.outline(result), ""))
-        places = ((path, at) for path, at in tree.walk(binding.plan.result, "") if type(at) is int)
-        return {binding.executable.details.returns[at]: leaves.tensors[found[path]] for path, at in places}
+        pairs = tree.paired(binding.plan.result, leaves.outline(result))
+        return {binding.executable.details.returns[at]: leaves.tensors[index] for at, index in pairs}
 
     return recompute
 

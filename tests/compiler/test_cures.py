@@ -11,11 +11,14 @@ from scripts.sweep.values import awkward
 pytestmark = pytest.mark.usefixtures("training")
 
 
-def faults(*functions_and_arguments):
-    """Each case that is not right on ordinary and awkward values. They all share one library."""
+def faults(*functions_and_arguments, free=()):
+    """Each case that is not right on ordinary and awkward values. They all share one library.
+
+    The cases in `free` have a free first axis.
+    """
     cases = [
-        Case(f"case {number}", function, awkward(tensors, range(len(tensors))))
-        for number, (function, *tensors) in enumerate(functions_and_arguments)
+        Case(f"case {number}", function, awkward(tensors, range(len(tensors))), number >= len(functions_and_arguments))
+        for number, (function, *tensors) in enumerate([*functions_and_arguments, *free])
     ]
     return {case.name: verdict for case, verdict in zip(cases, judge(cases), strict=True) if verdict.status != "right"}
 
@@ -28,7 +31,8 @@ def integers(dtype, *shape):
     return torch.randint(1, 100, shape).to(dtype)
 
 
-def test_operators_whose_generated_code_is_wrong_on_some_values():
+def test_operators_whose_generated_code_is_wrong_on_some_values(capfd, recwarn):
+    """The complex numbers and the calls by name would also make Inductor warn."""
     assert not faults(
         (lambda x: (x // 0.1, x % 0.3, 0.7 // x, x.expm1(), x.erf(), x.log1p(), x.round(decimals=1)), floats(37)),
         (lambda x: (x * 0, x * torch.zeros_like(x), x.sign(), x.argmax(0), x.max(1).indices), floats(5, 19)),
@@ -58,18 +62,22 @@ def test_operators_whose_generated_code_is_wrong_on_some_values():
             floats(3, 10, trainable=True),
             floats(5, 3, trainable=True),
         ),
+        (
+            lambda x: F.max_pool2d(x.masked_fill(x < 1, -torch.inf), 3, 2, 1),
+            floats(1, 2, 8, 8, trainable=True),
+        ),
+        (
+            lambda x: (
+                F.multi_margin_loss(x, torch.tensor([0, 2, 1])),
+                F.multilabel_margin_loss(x, torch.tensor([[0, 2, -1, 1]] * 3)),
+                F.interpolate(x[None, None], scale_factor=1.7, mode="bilinear"),
+                F.interpolate(x[None], scale_factor=1.1),
+            ),
+            floats(3, 4, trainable=True),
+        ),
     )
-
-
-def test_pools_over_masked_values_and_casts_of_positions():
-    def pool(x):
-        return F.max_pool2d(x.masked_fill(x < 1, -torch.inf), 3, 2, 1)
-
-    def positions(x):
-        at = torch.arange(len(x))
-        return x * at.bool().long() + (at + 300).bfloat16().float(), (at.int() * 2**30).long()
-
-    assert not faults((pool, floats(1, 2, 8, 8, trainable=True)), (pool, floats(1, 2, 9, 19)), (positions, floats(19)))
+    assert capfd.readouterr() == ("", "")
+    assert [str(each.message) for each in recwarn if each.category is UserWarning] == []
 
 
 def test_writes_in_place():
@@ -115,19 +123,34 @@ def test_writes_in_place():
     )
 
 
-def test_patterns_and_tiles():
+def test_patterns_tiles_and_formulas():
     def over_queries(q, k, v):
         return (q @ k.mT / 2.0).softmax(-2) @ v
 
     def two_axis_reduction(x):
         return (x.permute(2, 0, 1).unsqueeze(1) * x.permute(1, 2, 0).unsqueeze(0).mT.mT).sum(-1)
 
-    assert not faults((over_queries, *(floats(1, 2, 6, 4) for _ in range(3))), (two_axis_reduction, floats(19, 19, 19)))
+    def positions(x):
+        at = torch.arange(len(x))
+        casts = x * at.bool().long() + (at + 300).bfloat16().float(), (at.int() * 2**30).long()
+        return *casts, (at + 2**24).float() - 2**24
+
+    assert not faults(
+        (over_queries, *(floats(1, 2, 6, 4) for _ in range(3))),
+        (two_axis_reduction, floats(19, 19, 19)),
+        (positions, floats(19)),
+        (lambda x: F.max_pool2d(x.masked_fill(x < 1, -torch.inf), 3, 2, 1), floats(1, 2, 9, 19)),
+        (lambda x: F.layer_norm(x, (384,)), torch.full((2, 384), 1000.1)),
+        (torch.nanquantile, floats(5), torch.tensor(0.5)),
+        free=[(lambda x: (x.t() + 1).flatten().repeat_interleave(2).flip(0), floats(5, 3))],
+    )
 
 
-def test_a_slice_of_the_random_programs():
+def test_a_slice_of_the_random_programs_which_a_journal_spares_a_second_build(tmp_path, monkeypatch):
     cases = [programs.generate(seed).as_case() for seed in range(6)]
-    assert [verdict.status for _, verdict in batches.verdicts(cases, 6)] == ["right"] * 6
+    for _ in range(2):
+        assert [verdict.status for _, verdict in batches.verdicts(cases, 6, tmp_path / "journal")] == ["right"] * 6
+        monkeypatch.setattr(batches, "judged", None)
 
 
 def test_a_slice_of_torchs_operators():
@@ -143,9 +166,3 @@ def test_shrinking_keeps_only_the_lines_that_a_fault_needs():
     program = next(each for each in map(programs.generate, range(99)) if str(each).count(".flip(") == 1)
     shrunk = programs.shrink(program, lambda candidates: [".flip(" in str(each) for each in candidates])
     assert len(program.lines) > len(shrunk.lines) == 1
-
-
-def test_a_build_prints_nothing(capfd, recwarn):
-    assert not faults((lambda x: torch.fft.rfft(x).abs().expm1(), floats(8)))
-    assert capfd.readouterr() == ("", "")
-    assert [str(each.message) for each in recwarn if each.category is UserWarning] == []

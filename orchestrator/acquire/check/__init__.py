@@ -22,8 +22,8 @@ from .samples import RealCall, Sample
 GRAPH_FILE = "graph.json"
 """An entry that awaits its check holds its graph, so that the check needs no trace."""
 
-# If comparing the real call takes more seconds than both of these, seeded inputs are tried only where they are vital.
-_LEAST_PATIENCE, _SHARE_OF_BUILD = 2.0, 0.07
+# If comparing the real call takes longer than both of these, seeded inputs are tried only where they are vital.
+_LEAST_CPU_SECONDS, _SHARE_OF_BUILD = 0.75, 0.06
 _Run = Callable[[Sample], runs.Results]
 
 
@@ -59,8 +59,7 @@ def check(
         return Finding(f"awaits a real call, since this machine cannot run {executable.target}", False)
     if any("c10d" in operation.operator for operation in graph.operations):
         return Finding("skipped, since one rank cannot run its collectives alone")
-    patience = max(_LEAST_PATIENCE, _SHARE_OF_BUILD * build_seconds)
-    work = functools.partial(_check, executable, graph, device, call, patience)
+    work = functools.partial(_check, executable, graph, device, call, build_seconds)
     try:
         if device.type == "cpu":  # CUDA does not survive a fork.
             with contextlib.suppress(child.Unusable):
@@ -77,11 +76,11 @@ def _check(
     graph: Graph,
     device: torch.device,
     call: RealCall | None,
-    patience: float,
+    build_seconds: float,
     watch: child.Watch | None,
 ) -> Finding:
     """`watch` is given in a forked child, where the model may be changed freely."""
-    start = time.monotonic()
+    patience = time.monotonic() + _SHARE_OF_BUILD * build_seconds, time.process_time() + _LEAST_CPU_SECONDS
     real = samples.real(executable, graph, device, call) if call else None
     by_model, model_refuses = None, False
     if call and real and (watch or runs.leaves_model_alone(graph, call)):
@@ -98,7 +97,8 @@ def _check(
     on_real = None
     with modes_of(graph), private.without_function_modes():
         for sample in filter(None, (real, samples.seeded(executable, graph, device, real))):
-            if on_real and call and time.monotonic() - start > patience and not samples.is_blank(call):
+            is_late = time.monotonic() > patience[0] and time.process_time() > patience[1]
+            if on_real and call and is_late and not samples.is_blank(call):
                 break
             inputs = "the call's inputs" if sample is real else "seeded inputs"
             known = by_model if sample is real else None

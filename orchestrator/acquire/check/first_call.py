@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from ...cache.store import ENTRY_FILE, Cache, Entry, seal
+from ...cache.store import ENTRY_FILE, Cache, Entry
 from ...compiler.graph import Graph
 from ...errors import Damaged
 from ..executable import Executable
@@ -30,5 +30,4 @@ def check_and_record(executable: Executable, lookup: Lookup, match: Match) -> No
 def _replace(cache: Cache, entry: Entry, details: dict[str, object]) -> None:
     with cache.using(entry.key):
         if cache.peek(entry.key) == entry:  # Otherwise it has been pruned, or built again with other files.
-            fields = entry._replace(details=details)._asdict()
-            cache.write(fields.pop("folder") / ENTRY_FILE, seal(fields))
+            cache.write(entry.folder / ENTRY_FILE, entry._replace(details=details).sealed())

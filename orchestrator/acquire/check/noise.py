@@ -6,6 +6,7 @@ also fill fresh memory with another value, which shows the results that eager le
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,8 +15,8 @@ from torch import Tensor
 
 from ...compat import cuda
 from ...compiler.cures import trusted
-from ...compiler.graph import Caller, Graph, Operation, all_inputs, flatten
-from . import compare, runs
+from ...compiler.graph import Caller, Graph, Operation, flatten
+from . import compare, precision, runs
 from .runs import Place, Results
 from .samples import Sample
 
@@ -66,18 +67,9 @@ def _variants(graph: Graph, sample: Sample) -> Iterator[Results]:
 
 def _in_higher_precision(graph: Graph, sample: Sample) -> Results:
     """In float64, or in float32 if the graph computes in 16 bits. A weight is widened only while it is in use."""
-    dtypes = {item.dtype for item in all_inputs(graph)}
-    dtypes |= {operation.kwargs["dtype"]["torch"] for operation in graph.operations if operation.kwargs.get("dtype")}
-    wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
-    if dtypes & {"float16", "bfloat16"}:
-        wider = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
-
-    def widen(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [*map(widen, value)]
-        if isinstance(value, Tensor):
-            return value.to(wider.get(value.dtype, value.dtype))
-        return wider.get(value, value) if isinstance(value, torch.dtype) else value
+    widen = functools.partial(
+        precision.converted, dtypes=precision.TO_32_BITS if precision.has_16_bits(graph) else precision.TO_64_BITS
+    )
 
     def call(operation: Operation, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if operator is torch.ops.aten.view.dtype:

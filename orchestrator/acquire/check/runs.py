@@ -12,6 +12,7 @@ from ...arguments import tree
 from ...compat import children, cuda
 from ...compiler.graph import Caller, Graph, Operation, interpret, operator_of
 from ..executable import Executable
+from .precision import quick_products
 from .samples import RealCall, Sample, copy_of
 
 aten = torch.ops.aten
@@ -46,7 +47,7 @@ def plain_call(operation: Operation, operator: Any, args: list[Any], kwargs: dic
 
 def by_aten(graph: Graph, sample: Sample, call: Caller = plain_call) -> Results:
     tensors = sample.copies()
-    with _refusing(), _same_draws(graph, sample.device):
+    with _refusing(), _same_draws(graph, sample.device), quick_products(graph, sample.device):
         results = interpret(graph, tensors, sample.device, call)
     if graph.faults and results[len(graph.outputs) - 1]:
         raise Refused
@@ -79,6 +80,7 @@ def by_model(graph: Graph, sample: Sample, call: RealCall) -> Results:
         # The caller's own hooks, such as a checkpoint's, must not see these tensors.
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
         _same_draws(graph, sample.device),
+        quick_products(graph, sample.device),
     ):
         result = request.run(args, kwargs)
     cuda.wait(sample.device)  # If the caller's data has failed an assertion, no library must get the blame.
@@ -105,18 +107,12 @@ def draws(graph: Graph) -> bool:
 
 
 def _returned(call: RealCall, result: Any, boxes: list[Any]) -> dict[int, Tensor]:
-    """The model's tensors by their position among the executable's. They are paired by their paths in the result."""
+    """The model's tensors by their position among the executable's."""
     run, leaves = call.run, tree.Leaves(boxes)
     pairs = [(outline, leaves.outline_box(boxes[index])) for index, outline in run.updates]
     pairs.append((run.result, leaves.outline(result)))
     pairs += [(each.output, leaves.outline(each.table[each.name])) for each in run.assignments]
-    returned = {}
-    for traced, real in pairs:
-        parts = dict(tree.walk(real, ""))
-        for path, position in tree.walk(traced, ""):
-            if type(position) is int and type(parts.get(path)) is int:
-                returned[position] = leaves.tensors[parts[path]]
-    return returned
+    return {position: leaves.tensors[index] for traced, real in pairs for position, index in tree.paired(traced, real)}
 
 
 def _by_place(graph: Graph, sample: Sample, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> Results:

@@ -31,9 +31,13 @@ def _one_axis_in_reductions(original: Any, selector: Any, bodies: Any, sizes: An
     return axes[-1:] if any(reduced for _, reduced in sizes) else axes
 
 
-def _only_exact_casts(original: Any, formula: Any, dtype: torch.dtype, *rest: Any, **keywords: Any) -> Any:
-    is_exact = dtype == formula.dtype or (formula.dtype == torch.int64 and dtype in (torch.float32, torch.float64))
-    return original(formula, dtype, *rest, **keywords) if is_exact else NotImplemented
+def _fold_no_cast(original: Any, formula: Any, dtype: torch.dtype, *rest: Any, **keywords: Any) -> Any:
+    return original(formula, dtype, *rest, **keywords) if dtype == formula.dtype else NotImplemented
+
+
+def _keep_dividend_positive(original: Any, dividend: Any, *rest: Any) -> Any:
+    simpler = original(dividend, *rest)
+    return None if dividend.is_Add and hooks.may_have_negative_dividend(simpler) else simpler
 
 
 def _aten_unless(trusts: aten_calls.Trust) -> dict[hooks.Hook, Callable[..., Any]]:
@@ -84,7 +88,15 @@ CURES = (
     ),
     Cure(
         "A cast of what is computed from `arange` is dropped, as in `arange(n).bool().long()`.",
-        patches={hooks.CAST_FORMULA: _only_exact_casts},
+        patches={hooks.CAST_FORMULA: _fold_no_cast},
+    ),
+    Cure(
+        "An index is simplified into the remainder of a negative number, and reads before the start of its tensor.",
+        patches={hooks.SIMPLIFY_REMAINDER: _keep_dividend_positive},
+    ),
+    Cure(
+        "The mean of a constant row is rounded, and a norm magnifies what that leaves of the row.",
+        patches={hooks.VARIANCE_IN_TWO_PASSES: _nothing},
     ),
     Cure(
         "Inductor warns of complex numbers and of calls by name, and the user can change neither.",
