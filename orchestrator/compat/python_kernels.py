@@ -64,6 +64,7 @@ def replacements() -> dict[tuple[Any, str], Callable[..., Any]]:
     def replace(operator: Any, key: Any, kernel: Callable[..., Any], *first: Any) -> None:
         patches[_Slot(operator, key), "kernel"] = lambda original, *args, **kwargs: kernel(*first, *args, **kwargs)
 
+    operator: Any
     for operator in filter(_has_formula_for_kernel, [*decomposition_table]):
         replace(operator, _Key.Autograd, operator._op_dk, _Key.Autograd)
         if _COMPOSITE in operator.py_kernels:  # Functionalization looks for the formula there, in two ways.
@@ -90,7 +91,7 @@ def _has_formula_for_kernel(operator: Any) -> bool:
 def _resize(operator: Any, image: Tensor, size: Any, *rest: Any) -> Any:
     """What ATen's `vec` overload does, but on free sizes too."""
     *align_corners, scales = rest
-    size = upsample_compute_output_size(image.shape, size, scales)  # type: ignore[no-untyped-call]
+    size = upsample_compute_output_size(image.shape, size, scales)
     return operator(image, size, *align_corners, *(scales or ()))
 
 

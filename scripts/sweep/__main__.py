@@ -17,6 +17,7 @@ from . import batches, programs
 from .library import Case, Verdict
 
 _FAULTS = ("wrong", "fails", "signal")
+_free = click.option("--free", "is_free", is_flag=True, help="Compile with a free first axis, and call it at 1 and 19.")
 _journal = click.option(
     "--journal", type=Path, help="A file that lists what was right, so that a second run does only the rest."
 )
@@ -38,7 +39,7 @@ def main() -> None:
 @click.option("--samples", default=1, help="How many samples of each operator to take.")
 @click.option("--seed", default=0, help="Chooses the samples.")
 @click.option("--gradients/--no-gradients", default=True, help="For floating-point dtypes.")
-@click.option("--free", "is_free", is_flag=True, help="Compile with a free first axis, and call it at 1 and 19.")
+@_free
 @click.option("--batch", default=24, help="Cases in one library.")
 @_journal
 def operators(
@@ -59,20 +60,21 @@ def operators(
 @main.command("programs")
 @click.option("--first", default=0, help="The first seed.")
 @click.option("--count", default=200)
-@click.option("--gradients", is_flag=True)
+@click.option("--gradients", "has_gradients", is_flag=True)
+@_free
 @click.option("--shrink/--no-shrink", default=True)
 @click.option("--batch", default=10, help="Programs in one library.")
 @_journal
-def random_programs(first: int, count: int, gradients: bool, shrink: bool, batch: int, journal: Path | None) -> None:
+def random_programs(first: int, count: int, shrink: bool, batch: int, journal: Path | None, **kind: bool) -> None:
     """Random programs. Each one at fault is shrunk and printed."""
 
     def fail(candidates: list[programs.Program]) -> list[bool]:
         return [verdict.status in _FAULTS for verdict in batches.judged([each.as_case() for each in candidates])]
 
-    cases = (programs.generate(seed, gradients).as_case() for seed in range(first, first + count))
+    cases = (programs.generate(seed, **kind).as_case() for seed in range(first, first + count))
     faulty = _report("programs", batches.verdicts(cases, batch, journal))
     for case in faulty:
-        program = programs.generate(int(case.name.split()[1]), gradients)
+        program = programs.generate(int(case.name.split()[1]), **kind)
         print(f"{case.name}:\n{programs.shrink(program, fail) if shrink else program}", flush=True)
     sys.exit(bool(faulty))
 

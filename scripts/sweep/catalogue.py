@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.testing._internal import common_methods_invocations as operators
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo
 from torch.utils import _pytree as pytree
@@ -23,6 +24,8 @@ _MOST_ELEMENTS = 3000
 
 # The catalogue reseeds before each random operator, which no executable does. The sweep seeds both sides itself.
 operators.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
+# It also reseeds every kind of device before each of its samples, which takes longer than to make them.
+common_utils.set_rng_seed = torch.default_generator.manual_seed
 
 
 class Choice(NamedTuple):

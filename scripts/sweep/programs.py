@@ -19,6 +19,7 @@ _VIEWS = """
     A.transpose(D, E) | A.movedim(D, E) | A[N:] | A[..., :-N] | A[..., ::N] | A.select(D, -1) | A.unsqueeze(D)
     A.flatten() | A.flatten(-2) | A.diagonal() | A.narrow(D, 1, N) | A.chunk(2, D)[-1] | A.unfold(D, N, M)
     A.unsqueeze(0).expand(N, *A.shape) | A.reshape(A.shape[-1], -1) | A.contiguous() | A.clone()
+    A.mT.flatten() | A.flatten().flip(0) | A.reshape(-1, A.shape[0])
 """
 _ARITHMETIC = """
     A + B | A * B | A - B * N | A * 1 | A + 0 | A.relu() | F.gelu(A) | A.tanh() | torch.maximum(A, B) | A > B
@@ -28,7 +29,7 @@ _ARITHMETIC = """
 _MOVES = """
     A.flip(D) | A.roll(N, D) | torch.cat([A, B], D) | torch.cat([A, A * 2, A], D) | torch.stack([A, B], D)
     F.pad(A, (N, M), value=0.25) | F.pad(A, (0, 0, N, 9 * M)) | F.pad(A, (-1, N)) | F.pad(A, (N, M), mode='reflect')
-    A.repeat_interleave(N, D) | A.index_select(D, torch.arange(A.shape[D]) // N) | A[torch.arange(len(A)) - N]
+    A.repeat_interleave(N, D) | A.index_select(D, torch.arange(A.shape[D]) // N) | A[torch.arange(A.shape[0]) - N]
     torch.slice_scatter(A, B[N:], 0, N) | torch.select_scatter(A, B.select(D, -1), D, 0)
     A.gather(D, A.argsort(dim=D, stable=True)) | A.tril(N - 2) | torch.diagonal_scatter(A, B.diagonal())
 """
@@ -36,12 +37,14 @@ _REDUCTIONS = """
     A.sum(D) | A.sum(D, True) | A.sum() | A.amax(D) | A.amin(D, True) | A.mean((D, E)) | A.softmax(D) | A.log_softmax(D)
     A.cumsum(D) | (A > 0).any(D) | (A > -2).all(D) | F.layer_norm(A, A.shape[-1:]) | A @ A.mT | A.mT @ B
     F.max_pool2d(A, N, M, ceil_mode=True) | F.normalize(A, dim=D) | (A * A.sum(D, True)).sum(E)
+    F.group_norm(A, 1) | A.argmax(D) | A.mT.sum(D, True) * B
 """
 _WRITES = """
     A.add_(B) | A.mul_(N) | A.copy_(B) | A.zero_() | A.relu_() | A.masked_fill_(B > 0, N) | A.add_(A.flip(D))
     A[N:].copy_(A[:-N].clone()) | A[..., :-N].copy_(A[..., N:] * 2) | A.select(D, 0).fill_(N) | A.copy_(A.roll(N, D))
-    A.index_put_((torch.arange(len(A))[N:],), A[:-N] * 2) | A.index_fill_(D, torch.tensor([0]), N)
-    A[:N].copy_(B[:N]) | A.copy_(A.mT.clone()) | A.index_add_(0, torch.arange(len(A)) // N, B) | A.diagonal().add_(N)
+    A.index_put_((torch.arange(A.shape[0])[N:],), A[:-N] * 2) | A.index_fill_(D, torch.tensor([0]), N)
+    A.diagonal().add_(N) | A.copy_(A.flip(D)) | A.clamp_(-1, N)
+    A[:N].copy_(B[:N]) | A.copy_(A.mT.clone()) | A.index_add_(0, torch.arange(A.shape[0]) // N, B)
 """
 _TEMPLATES = [re.split(r" \| |\n +", text.strip()) for text in (_VIEWS, _ARITHMETIC, _MOVES, _REDUCTIONS, _WRITES)]
 
@@ -53,6 +56,7 @@ class Program(NamedTuple):
     lines: list[str]
     returned: list[str]
     has_gradients: bool
+    is_free: bool
 
     def __str__(self) -> str:
         arguments = ", ".join(f"x{index}" for index in range(len(self.shapes)))
@@ -63,15 +67,16 @@ class Program(NamedTuple):
         namespace: dict[str, Any] = {"torch": torch, "F": F}
         exec(str(self), namespace)
         arguments = [tensor.requires_grad_(self.has_gradients) for tensor in _arguments(self.seed, self.shapes)]
-        return Case(f"program {self.seed}", namespace["program"], awkward(arguments, range(len(arguments)), ["NaN"]))
+        calls = awkward(arguments, range(len(arguments)), ["NaN"])
+        return Case(f"program {self.seed}", namespace["program"], calls, self.is_free and len(arguments[0]) > 1)
 
 
-def generate(seed: int, has_gradients: bool = False) -> Program:
+def generate(seed: int, has_gradients: bool = False, is_free: bool = False) -> Program:
     """Each line is tried in eager as it is drawn, and kept if it works and is well defined."""
     choose = random.Random(seed)
     shape = choose.choices(_SIZES, k=choose.randint(2, 3))
     shapes = [shape, shape, choose.choice([shape[::-1], shape[-1:], [shape[0], *[1] * (len(shape) - 1)]])]
-    program = Program(seed, shapes, [], [], has_gradients)
+    program = Program(seed, shapes, [], [], has_gradients, is_free)
     values = {f"x{index}": tensor for index, tensor in enumerate(_arguments(seed, shapes))}
     length = choose.randint(4, 10)
     while len(program.lines) < length:

@@ -2,8 +2,10 @@
 
 import copy
 import os
+import re
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,9 +17,11 @@ from torch import nn
 import orchestrator
 from orchestrator.acquire import build
 from orchestrator.acquire import check as checking
-from orchestrator.acquire.check import child, compare, runs
+from orchestrator.acquire.check import child, compare, precision, runs
 from orchestrator.cache.store import Cache, describe_entry
+from orchestrator.compat.operators import DispatchMode
 from orchestrator.compiler.build import entry
+from orchestrator.compiler.graph import Input
 from orchestrator.compiler.trace import operators
 from orchestrator.details import Details
 
@@ -133,6 +137,25 @@ def test_a_mask_hides_no_fault_in_the_values_beside_it(dtype, mask):
     expected, found = ((sign * live).masked_fill(live == 0, mask).to(dtype) for sign in (1, -1))
     assert compare.is_close(expected * 1.00001, expected)
     assert not compare.is_close(found, expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_reference_multiplies_16_bit_floats_in_32_bits_and_gives_eagers_result(mode, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    graph = SimpleNamespace(inputs=[Input("source0", [], None, "bfloat16", "cpu")], extras={}, operations=[])
+    model = nn.Sequential(nn.Conv1d(4, 8, 3), nn.Linear(30, 9)).bfloat16()
+    multiplied = []
+
+    class Listing(DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            multiplied.extend([args[0].dtype] if re.search("conv|mm|linear", func.__name__) else [])
+            return func(*args, **(kwargs or {}))
+
+    with mode():
+        expected = model(x := torch.randn(2, 4, 32).bfloat16())
+        with Listing(), precision.quick_products(graph, x.device):
+            assert compare.is_close(model(x), expected)
+    assert multiplied == [torch.float32] * 2
 
 
 class TestOneLibrary:

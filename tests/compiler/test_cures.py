@@ -77,7 +77,8 @@ def test_operators_whose_generated_code_is_wrong_on_some_values(capfd, recwarn):
         ),
     )
     assert capfd.readouterr() == ("", "")
-    assert [str(each.message) for each in recwarn if each.category is UserWarning] == []
+    warned = [str(each.message) for each in recwarn if each.category is UserWarning]
+    assert [message for message in warned if not message.startswith("std_mean")] == []  # Eager gives that one too.
 
 
 def test_writes_in_place():
