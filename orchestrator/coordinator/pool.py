@@ -12,6 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
 from typing import NamedTuple
 
 from .. import settings
@@ -189,6 +190,9 @@ def environment(cache_dir: settings.PathLike | None) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": "1",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
+    # A worker pays a fault for each page of its weights. With this torch asks for huge ones, where Linux has them.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        variables.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if cache_dir or settings.environment("CACHE_DIR"):  # The default cache stays unnamed, and so private.
         variables["ORCHESTRATE_CACHE_DIR"] = str(cache.root)
     return variables

@@ -178,6 +178,7 @@ def _with_dump(problem: str, worker: _Worker) -> str:
 
 
 def main(channel: str, line: str, *flags: str) -> None:
+    gc.disable()  # This process does little but import, and collections would take a fifth of that time.
     lifeline.tie(int(line))
     for descriptor in (channel, line):
         os.set_inheritable(int(descriptor), False)

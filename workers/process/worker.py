@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import pkgutil
@@ -24,6 +25,8 @@ from . import libraries
 COMPILER = "orchestrator.compiler"
 DUMP_SIGNAL = signal.SIGUSR2
 """Makes a worker write its traceback, whatever it is doing."""
+# By default Python collects far more often, which slows a factory's imports and frees little in so short a life.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class NeedsCompiler:
@@ -66,6 +69,8 @@ class _Tripwire:
 
 def work_on(work: Work, context: Context, dump: int) -> NoReturn:
     """Do `work`, and tell how it ended. If the process crashes instead, its traceback goes to the file `dump`."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.enable()
     faulthandler.enable(dump)
     faulthandler.register(DUMP_SIGNAL, dump)
     with contextlib.suppress(OSError):
