@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.learners import batch_norm_net, data, linear, transformer
 from support.models import Lambda, assert_same, statuses
-from support.processes import run
+from support.processes import run_each
 from torch import nn, optim
 
 import orchestrator
@@ -114,19 +114,16 @@ def test_a_run_resumed_in_a_new_process_equals_an_unbroken_one(tmp_path):
         step = orchestrator.compile_step(model, optimizer)
         first, last = map(int, sys.argv[1:])
         if first:
-            weights, state = torch.load("checkpoint")
+            weights, state = torch.load(f"0-{first}")
             model.load_state_dict(weights)
             optimizer.load_state_dict(state)
         for number in range(first, last):
             torch.manual_seed(number)
             step(*learners.data(learners.batch_norm_net, 4))
-        torch.save((model.state_dict(), optimizer.state_dict()), "checkpoint")
+        torch.save((model.state_dict(), optimizer.state_dict()), f"{first}-{last}")
     """
-    run(script, 0, 10, cwd=tmp_path)
-    unbroken = torch.load(tmp_path / "checkpoint")
-    run(script, 0, 4, cwd=tmp_path)
-    run(script, 4, 10, cwd=tmp_path)
-    resumed = torch.load(tmp_path / "checkpoint")
+    run_each(script, (0, 10), (0, 4), (4, 10), cwd=tmp_path)
+    unbroken, resumed = torch.load(tmp_path / "0-10"), torch.load(tmp_path / "4-10")
     assert_same((resumed[0], resumed[1]["state"]), (unbroken[0], unbroken[1]["state"]), 0)
 
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support.caching import (
     NOBODY,
@@ -226,7 +226,6 @@ def test_a_copy_serves_a_user_who_cannot_write_it(cache):
         assert files(copy) == before
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=40)
 @given(st.lists(st.tuples(st.sampled_from(["add", "discard", "clear", "prune", *DAMAGE]), st.sampled_from("abc"))))
 def test_any_history_serves_exactly_what_is_whole(steps):
     with tempfile.TemporaryDirectory() as root:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -83,7 +83,6 @@ def request(model, size, free):
 
 
 @pytest.mark.parametrize("free", [False, True], ids=["fixed", "free"])
-@settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(edited_programs(), st.integers(1, 7))
 @torch.no_grad()
 def test_replay_accepts_only_what_traces_to_the_same_graph(free, programs, size):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import orchestrator
+from orchestrator.cache.store import Cache
 
 pytestmark = pytest.mark.usefixtures("orchestrate")
 
@@ -50,6 +51,12 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "models.py").write_text(MODELS)
     (tmp_path / "helper.py").write_text("calls = []")
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def used_cache():
+    """For a new cache the pool would import Inductor, which takes seconds."""
+    Cache().entries.mkdir()
 
 
 def compile_(*arguments):
@@ -121,7 +128,7 @@ def test_names_may_have_letters_that_the_locale_lacks(orchestrate):
     assert {event.job for event in orchestrate.events()} == {"café 模型"}
 
 
-def test_each_failure_is_named_and_stays_text():
+def test_each_failure_is_named_and_stays_text(used_cache):
     write_manifest(
         'factory = "models.py:raises"\nname = "[red]a\\u001b[31m"',
         *(
@@ -155,7 +162,7 @@ def test_each_failure_is_named_and_stays_text():
         assert expected in shown.decode()
 
 
-def test_a_file_is_imported_as_its_program_would_import_it():
+def test_a_file_is_imported_as_its_program_would_import_it(used_cache):
     modules = {
         "src/plain.py": "plain",
         "src/app/nets/inner.py": "app.nets.inner",

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -167,7 +167,6 @@ def test_jobs_from_python_are_checked_too(job, message):
         compile_all([job])
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(
     matrix=st.dictionaries(st.sampled_from("abc"), st.lists(st.integers(), min_size=1, max_size=4, unique=True)),
     ranks=st.integers(1, 4),

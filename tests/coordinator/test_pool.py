@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 from hypothesis import given as for_all
-from hypothesis import settings
 from hypothesis import strategies as st
 
 from orchestrator import Job, UsageError
@@ -201,7 +200,6 @@ def test_equal_jobs_leave_their_slots_to_distinct_ones(orchestrate):
     assert len(asides) == len(Path("starts").read_text().split()) - len(models)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @for_all(ranks=st.lists(st.integers(1, 4), min_size=1, max_size=5), procs=st.integers(1, 6))
 def test_work_steps_aside_at_most_once_and_only_when_slots_are_short(ranks, procs):
     work = expand([Job("m:f", ranks=count) for count in ranks], "task")

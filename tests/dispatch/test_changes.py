@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import steered
 from support.models import Lambda, assert_same, check, checked, mlp, statuses
-from support.processes import run
+from support.processes import run, run_each
 from torch import nn
 
 import orchestrator
@@ -199,7 +199,7 @@ def test_a_custom_operators_declaration(inference):
         models.assert_same((fast(x), x), (model(y), y))
         print(*models.statuses(fast))
     """
-    found = [run(script, *arguments) for arguments in (["float32"], ["float32"], ["float64"], ["float32", "x"])]
+    found = run_each(script, ["float32"], ["float32"], ["float64"], ["float32", "x"])
     assert found == ["compiled", "loaded", "compiled", "compiled"]
 
 

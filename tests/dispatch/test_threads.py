@@ -8,24 +8,23 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support.models import Lambda, check, checked, mlp, statuses
-from support.processes import run
+from support.processes import run_each
 
 import orchestrator
 
 pytestmark = pytest.mark.usefixtures("inference")
 
 
-@pytest.mark.parametrize(("building", "running"), [(1, 16), (16, 1)])
-def test_any_thread_count_runs_it(building, running):
+def test_any_thread_count_runs_it():
     script = """
         import sys, torch, orchestrator
         from support import models
         torch.set_grad_enabled(False)
         torch.set_num_threads(int(sys.argv[1]))
         model = models.Lambda(lambda self, x: (x.sum(), x.sum(0), x.var()))
-        print(*models.statuses(models.checked(model, torch.randint(4, (2000, 300)).double())))
+        print(*models.statuses(models.checked(model, torch.randint(4, (int(sys.argv[2]), 300)).double())))
     """
-    assert (run(script, building), run(script, running)) == ("compiled", "loaded")
+    assert run_each(script, (1, 2000), (16, 2000), (16, 2001), (1, 2001)) == ["compiled", "loaded"] * 2
 
 
 def test_threads_make_the_first_call_together(inference):

@@ -60,7 +60,7 @@ def live(statements, events, wrap):
 
 
 @pytest.mark.usefixtures("one_cache")
-@settings(derandomize=True, deadline=None, max_examples=120, database=None, suppress_health_check=[*HealthCheck])
+@settings(suppress_health_check=[*HealthCheck])
 @given(st.lists(STATEMENT, min_size=1, max_size=4), st.lists(EVENT, min_size=2, max_size=8))
 def test_a_program_acts_as_in_eager(statements, events):
     assert_same([*live(statements, events, orchestrator.compile)], [*live(statements, events, lambda model: model)])

@@ -17,8 +17,11 @@ _run = toolchain.run
 
 
 @pytest.fixture(scope="session")
-def _outputs(tmp_path_factory):
-    return tmp_path_factory.mktemp("ccache")
+def _outputs(orchestrate_cache):
+    """Beside the headers, which all of the session's workers share."""
+    folder = orchestrate_cache().toolchains.resolve().with_name("ccache")
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Starting Python processes, and waiting for them."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,10 +10,11 @@ from pathlib import Path
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 300  # A background build has a low priority, and other tests keep the cores busy.
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+        waited = time.monotonic() - began
+        assert waited < 300  # A background build has a low priority, and other tests keep the cores busy.
+        time.sleep(min(0.005 + waited / 50, 0.1))  # Quick looks would take a core from what is waited for.
     return result
 
 
@@ -33,3 +35,22 @@ def finish(process):
 
 def run(script, *arguments, **options):
     return finish(start(script, *arguments, **options))
+
+
+_FORKING = """
+    import json, os, sys, torch, orchestrator.compiler
+    orchestrator.compiler.preload()
+    script, argument_lists = sys.argv[1], json.loads(sys.argv[2])
+    for arguments in argument_lists:
+        if os.fork() == 0:
+            sys.argv[1:] = map(str, arguments)
+            exec(script, {"__name__": "__main__"})
+            sys.stdout.flush()
+            os._exit(0)
+        assert os.wait()[1] == 0
+"""
+
+
+def run_each(script, *argument_lists, **options):
+    """The words that `script` prints, run once with each list. The processes share only their imports of torch."""
+    return run(_FORKING, textwrap.dedent(script), json.dumps(argument_lists), **options).split()
