@@ -1,7 +1,6 @@
 """A compiled module."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, Self
@@ -129,9 +128,13 @@ def _compiled_class(kind: Any) -> Any:
 
 def _own_methods(kind: type) -> set[str]:
     """The public methods that a model has beyond those of every module."""
-    names = {name for base in kind.__mro__ if not base.__module__.startswith("torch.") for name in vars(base)}
-    public = {name for name in names if not name.startswith("_") and not hasattr(CompiledModule, name)}
-    return {name for name in public if type(inspect.getattr_static(kind, name)) is FunctionType}
+    found = {
+        name: type(value) is FunctionType and not base.__module__.startswith("torch.")
+        for base in reversed(kind.__mro__)
+        for name, value in vars(base).items()
+        if name[0] != "_"
+    }
+    return {name for name, is_own in found.items() if is_own and not hasattr(CompiledModule, name)}
 
 
 def _with_parts(kind: type, name: str) -> Callable[..., Any]:

@@ -77,7 +77,7 @@ _MIRRORS = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "n
 _MIRRORED = {
     f"Tensor.{form % name}": f"Tensor.{form % mirror}" for name, mirror in _MIRRORS.items() for form in ("%s", "__%s__")
 }
-_TENSOR_NAME = re.compile(r"\b([ctw]\d+)\b(<[^>]*>)?")
+_TENSOR_NAME = r"\b([ctw]\d+)\b(<[^>]*>)?"
 
 
 class Step(NamedTuple):
@@ -172,7 +172,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             return names[name]
 
         for text, count in self._computations:
-            renamed = _TENSOR_NAME.sub(rename, text)
+            renamed = re.sub(_TENSOR_NAME, rename, text)
             if renamed != text and not any(mark in renamed for mark in f"#`{SIZE_SLOT}") and count > made:
                 names |= {f"t{index}": "c" for index in range(made, count)}
             else:

@@ -7,6 +7,7 @@ miss. Each call is answered with a placeholder of the recorded shape.
 import gc
 import math
 import re
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from ..arguments import layouts, sizes, tree
 from ..arguments.call import Shape
-from ..compat import private
+from ..compat import frames, private
 from ..errors import Obstacle
 from ..guards import bytecode, origins
 from ..guards.effects import Halt, Stop
@@ -26,7 +27,7 @@ from .forward import Forward
 from .intercept import LAYOUT_READS, RUN, SIZE_READS, SIZE_SLOT, Function, Interceptor, Step, replace, tensors_in
 
 _META = torch.device("meta")
-_IN_PLACE = re.compile(r"__(setitem|i[a-z]+)__|.*[^_]_")
+_IN_PLACE = r"__(setitem|i[a-z]+)__|.*[^_]_"
 _DEVICE_READS = frozenset({"device", "get_device", "is_cpu", "is_cuda", "is_meta", "_parse_to"})
 _SEQUENCES = {"tuple": tuple, "list": list}
 
@@ -146,6 +147,7 @@ class Replayer(Interceptor):
         super().__init__(forward)
         self._steps = steps
         self._position = 0
+        self._tracker: Any = None
         self._verdict = verdict if verdict and verdict.steps_are_enough else None
         self._placeholders: dict[int, torch.device] = {}  # By id, the device on which each is said to be.
         self._spoilt: set[int] = set()  # The addresses of constants that a call which was not run has written to.
@@ -156,6 +158,15 @@ class Replayer(Interceptor):
         self._stand_in_for_inputs(
             [self._placeholder(shape, strides, tensor.dtype, tensor.device.type) for shape, strides, tensor in inputs]
         )
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """None of the model's code runs in here, so the tracker can rest."""
+        self._tracker = tracker = sys.gettrace()
+        try:
+            frames.swap_trace_function(None)
+            return super().__torch_function__(func, types, args, kwargs)
+        finally:
+            frames.swap_trace_function(tracker)
 
     def size_text(self, size: Any) -> str:
         return sizes.expression_of(size)
@@ -188,7 +199,8 @@ class Replayer(Interceptor):
         answer = self._match(text)
         if answer != RUN:
             if self.constants and (function.short_name.endswith("_") or "out" in kwargs):
-                written = tensors_in([kwargs.get("out"), args[:1] if _IN_PLACE.fullmatch(function.short_name) else ()])
+                is_in_place = re.fullmatch(_IN_PLACE, function.short_name)
+                written = tensors_in([kwargs.get("out"), args[:1] if is_in_place else ()])
                 self._spoilt |= {_address(tensor) for tensor in written if not self.is_computed(tensor)}
             if function.is_custom_operator:
                 self._require_same_results(function, answer, func, args, kwargs)
@@ -197,6 +209,7 @@ class Replayer(Interceptor):
             return result
         if self._sizes:
             args, kwargs = replace((args, kwargs), tree.SYMBOLIC, sizes.value_of)
+        frames.swap_trace_function(self._tracker)  # A call that really runs may run the user's code.
         result = func(*args, **kwargs)
         self._name_constants(result)
         return result

@@ -12,6 +12,11 @@ READS_A_VARIABLE = type(os.environ).__getitem__.__code__
 READS_ALL_VARIABLES = (type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__)
 
 
+# Python 3.11 runs all code slowly while there is a trace function. Later releases do not, and instead rewrite every
+# running function each time that one is set, so there it is quicker to leave it on.
+swap_trace_function: Callable[[Any], Any] = sys.settrace if sys.version_info < (3, 12) else id
+
+
 def keep_tracing_after_a_raise(frame: FrameType, on_line: Callable[..., Any]) -> None:
     """Call this before a trace function raises, so that the forward's `finally` blocks are followed too.
 

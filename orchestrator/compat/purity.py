@@ -25,10 +25,12 @@ TRUSTED_FILES = (
     "utils/checkpoint.py",
     "utils/hooks.py",
 )
-# The decorators, configs and output classes of transformers write only to what they make. They run in each of its
-# models, and following their lines would double the time of a hit.
+# The decorators, configs, output classes and usual attention of transformers write only to what they make. They run in
+# each of its models, and following their lines would double the time of a hit.
 TRUSTED_IN_TRANSFORMERS = (
     "/transformers/configuration_utils.py",
+    "/transformers/integrations/heterogeneity/configuration_utils.py",
+    "/transformers/integrations/sdpa_attention.py",
     "/transformers/modeling_layers.py",
     "/transformers/utils/deprecation.py",
     "/transformers/utils/generic.py",
@@ -58,6 +60,7 @@ SET_UP_FUNCTIONS = {
     "/torch/cuda/__init__.py": ("is_available", "is_initialized", "device_count"),
     "/torch/cuda/graphs.py": ("is_current_stream_capturing",),
     "/torch/distributed/__init__.py": ("is_available",),
+    "/transformers/utils/generic.py": ("_register_model_output_pytree_node",),
     "/transformers/utils/import_utils.py": ("__getattr__", "is_cuda_stream_capturing", "is_xpu_stream_capturing"),
     "/transformers/utils/output_capturing.py": ("maybe_install_capturing_hooks",),
 }

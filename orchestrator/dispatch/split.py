@@ -62,14 +62,14 @@ class Split:
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
         """The outcome is the model's or, if that is split, sums up its parts'."""
-        from .preparing import prepare_parts
-
         try:
             return self.root.engine.prepare(args, kwargs)
         except (CompileError, Unsupported) as error:
             if isinstance(error, CompilerMissing) or self.root.engine.config.fullgraph:
                 raise
             fallback = fallback_for(error, self.root.engine)
+        from .preparing import prepare_parts
+
         outcome = prepare_parts(self, fallback, args, kwargs)
         self.root.keep(fallback, args, kwargs, "call")
         if not self._has_warned:
