@@ -30,11 +30,20 @@ def conjunction(conditions: Iterable[str]) -> str:
 
 
 def first_broken(conditions: Iterable[str], sizes: Sequence[int]) -> str | None:
-    return next((condition for condition in conditions if not evaluate(condition, sizes)), None)
+    return next((condition for condition in conditions if not is_met(condition, sizes)), None)
+
+
+def is_met(condition: str, sizes: Sequence[Any]) -> bool:
+    """One that divides by zero or overflows is not."""
+    try:
+        return bool(evaluate(condition, sizes))
+    except ArithmeticError:
+        return False
 
 
 @functools.lru_cache(maxsize=4096)
 def _as_function(expression: str, count: int) -> Callable[..., Any]:
     symbols = ", ".join(f"s{index}" for index in range(count))
-    function: Callable[..., Any] = eval(f"lambda {symbols}: {expression}", _NAMESPACE)
+    # With this file's name, a dry run does not take the function for the model's code.
+    function: Callable[..., Any] = eval(compile(f"lambda {symbols}: {expression}", __file__, "eval"), _NAMESPACE)
     return function

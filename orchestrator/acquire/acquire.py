@@ -1,10 +1,9 @@
 """Acquiring an executable: look up, lock, look again, compile, publish, load. The library and the workers call this."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .. import settings
-from ..arguments.call import sizes_in
 from ..cache import outbox
 from ..cache.store import Entry
 from ..capture.dry_run import DryRun
@@ -67,8 +66,7 @@ def _find_or_compile(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> tup
 
 def _passes_check(executable: Executable, match: Match, lookup: Lookup, timer: Timer) -> bool:
     """Make the check that the entry's builder had no real call for. The lookup looks past an entry that fails it."""
-    request = lookup.request
-    if executable.details.awaits_check and executable.is_runnable and _has_values(request, match.run):
+    if executable.details.awaits_check and executable.is_runnable and _has_values(match.run):
         from .check.first_call import check_and_record
 
         with timer.phase("load") as facts:
@@ -83,8 +81,8 @@ def _passes_check(executable: Executable, match: Match, lookup: Lookup, timer: T
     return not executable.details.is_wrong
 
 
-def _has_values(request: Request, run: DryRun) -> bool:
-    return not any(tensor.is_meta for tensor in (*request.call.inputs, *run.interceptor.captured))
+def _has_values(run: DryRun) -> bool:
+    return not any(tensor.is_meta for tensor in (*run.interceptor.call.inputs, *run.interceptor.captured))
 
 
 def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match | None:
@@ -113,7 +111,7 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match 
 
     def build_and_open(made: "Draft", run: DryRun) -> Executable:
         opened: list[Executable] = []
-        call = RealCall(request, run) if _has_values(request, run) else None
+        call = RealCall(cast(Request, run.interceptor.forward), run) if _has_values(run) else None
         entry = build(made, cache, timer, call, lambda entry: opened.append(_open(entry, request, timer)))
         opened[-1].entry = entry  # Where it was published. It may be another process's build of the same graph.
         return opened[-1]
@@ -139,7 +137,7 @@ def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft", DryRun]
             try:
                 source = make(draft, run)
             except CompileError as error:
-                if not draft.recording.hints or isinstance(error, CompilerMissing):
+                if not (draft.recording.hints or draft.recording.carried) or isinstance(error, CompilerMissing):
                     raise
                 logger.warning("compiling for these shapes only, since with free axes %s", error)
                 continue
@@ -148,7 +146,7 @@ def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft", DryRun]
         if isinstance(source, Entry) or not source.is_promise:
             point(draft, request.config.cache, source if isinstance(source, Entry) else source.entry, lookup.remote)
         recording = draft.covering(Details.read(source.details) if isinstance(source, Entry) else source.details)
-        if not first_broken(recording.conditions, sizes_in(recording.shapes, request.call.inputs) or []):
+        if not first_broken(recording.conditions, run.interceptor.call.symbols(recording.shapes) or []):
             return Match(source, draft.bucket, recording, run, recording.conditions + conditions)
     return None
 

@@ -40,17 +40,31 @@ class Draft(NamedTuple):
 
 def drafts(lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
     """Drafts that cover the call, each with a dry run and its conditions. The last is for these very shapes."""
-    request = lookup.request
+    plain = lookup.request
+    for carried in (plain.carried, []) if plain.carried else ([],):
+        for request in plain.forms(carried, watches=False):
+            try:
+                yield from _drafts_of(request, lookup)
+                break
+            except Obstacle:  # A loose argument may be to blame.
+                if request is plain:
+                    raise
+        else:
+            if not carried:
+                yield from _drafts_of(plain, lookup)
+
+
+def _drafts_of(request: Request, lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
     level = logging.WARNING if request.config.dynamic else logging.INFO  # Only axes that the user freed are news.
     for shapes, hints in _plans(request):
-        free = sizes_in(shapes, request.call.inputs) or []
+        free = request.call.symbols(shapes) or []
         try:
-            traced = lookup.trace(shapes, hints)
+            traced = lookup.trace(request, shapes, hints)
         except CompileError as error:
             if not hints:
                 raise
-            if hints == free:
-                lookup.trace(request.call.shapes, [])  # If this fails too, the free axes are not to blame.
+            if hints == free[: len(hints)]:
+                lookup.trace(request, request.call.shapes, [])  # If this fails too, the free axes are not to blame.
                 logger.log(
                     level, "compiling for these shapes only, since with free axes %s", getattr(error, "reason", error)
                 )
@@ -68,12 +82,15 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
                 logger.log(level, "compiling for these shapes only, since %s", mismatch)
                 continue
             except Mismatch as mismatch:
-                if is_on_path:
-                    _require_steady(mismatch, request, recording, traced)
-            except Obstacle as obstacle:
+                if is_on_path and (obstacle := _unsteadiness(mismatch, request, recording, traced)):
+                    if not hints:
+                        raise obstacle from None
+                    logger.log(level, "compiling for these shapes only, since with free axes %s", obstacle.reason)
+                    continue
+            except Obstacle as met:
                 if hints:
                     continue
-                obstacle.evidence = Evidence(traced.passes, False)
+                met.evidence = Evidence(traced.passes, False)
                 raise
         if not observed and not is_on_path:
             continue
@@ -104,15 +121,16 @@ def _plans(request: Request) -> Iterator[tuple[list[Shape], list[int]]]:
     if free and 0 not in free:
         # At 1 torch cannot tell a broadcast from an axis that agrees, so first see whether a longer trace covers it.
         yield request.wanted, [_HINT_FOR_ONE if size == 1 else size for size in free]
-        if 1 in free and (rest := [size for size in free if size != 1]):
+        if 1 in free and ((rest := [size for size in free if size != 1]) or request.call.carried):
             kept = [f"s{index}" for index, size in enumerate(free) if size != 1]
             renamed: dict[int | str, int | str] = {f"s{index}": 1 for index in range(len(free))}
             renamed |= {old: f"s{index}" for index, old in enumerate(kept)}
             yield [[renamed.get(size, size) for size in shape] for shape in request.wanted], rest
-    yield request.call.shapes, []
+    if not (free and request.call.carried):  # Otherwise a draft with plain numbers comes next, with its axes free.
+        yield request.call.shapes, []
 
 
-def _require_steady(mismatch: Mismatch, request: Request, recording: Recording, traced: Any) -> None:
+def _unsteadiness(mismatch: Mismatch, request: Request, recording: Recording, traced: Any) -> Obstacle | None:
     """Replay refuses a recording in the very process that made it. That is right only if the trace filled a cache."""
     from ..capture.record import trace
 
@@ -120,9 +138,9 @@ def _require_steady(mismatch: Mismatch, request: Request, recording: Recording, 
     with compiler.exclusive():
         second, third = (digest(trace(request, recording.shapes, recording.hints).graph) for _ in range(2))
     if second == third != digest(traced.graph):
-        return
+        return None
     place, _, difference = str(mismatch).partition(": ")
     cause = "it does something else on each call" if second != third else "it can tell a stand-in from a real tensor"
     obstacle = Obstacle(place if difference.startswith("cached") else request.line, f"{cause} ({difference})")
     obstacle.evidence = Evidence(traced.passes, False)
-    raise obstacle
+    return obstacle

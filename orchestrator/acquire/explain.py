@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from ..capture.replay import Recording
+from ..capture.replay import CARRIED_PART, Recording
 from ..errors import Damaged
 from .lookup import Lookup, shape_difference
 from .request import Request, differences
@@ -23,7 +23,10 @@ def explain(lookup: Lookup) -> tuple[str, str]:
     for key, recording in _samples(request, [request.recipe]):
         return "shapes", f"entry {key[:6]}: {shape_difference(recording, request)}"
     recipes = request.config.cache.sub_buckets(request.family)[:_RECIPES_COMPARED]
-    compared = [(differences(recording.parts, request.parts), key) for key, recording in _samples(request, recipes)]
+    compared = [
+        (differences(recording.parts | {CARRIED_PART: ""}, request.parts | {CARRIED_PART: ""}), key)
+        for key, recording in _samples(request, recipes)
+    ]
     if not compared:
         return "empty", f"the cache has no entry for a {type(request.model).__name__}"
     found, key = min(compared, key=lambda item: len(item[0]))

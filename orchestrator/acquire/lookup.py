@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from ..arguments.call import Shape, sizes_in
+from ..arguments.call import Shape
 from ..cache import targets
 from ..cache.store import Entry, Pointer
 from ..capture.dry_run import DryRun
@@ -23,6 +23,11 @@ class Match(NamedTuple):
     run: DryRun
     conditions: list[str]
     """What the free sizes must meet for the run to hold, and the executable too."""
+
+    @property
+    def request(self) -> Request:
+        """In the form that the run was made for."""
+        return cast(Request, self.run.interceptor.forward)
 
 
 class Refusal(NamedTuple):
@@ -117,16 +122,16 @@ class Lookup:
             found = None
         return found or (self.remote.pull_entry(key) if self.remote else None)
 
-    def trace(self, shapes: list[Shape], hints: list[int]) -> Any:
+    def trace(self, request: Request, shapes: list[Shape], hints: list[int]) -> Any:
         """A `record.Traced`, made once."""
-        if (name := str((shapes, hints))) not in self._traces:
+        if (name := str((request.call.roles, shapes, hints))) not in self._traces:
             with self._timer.phase("trace"):
                 from .. import compiler
 
                 with compiler.exclusive():
                     from ..capture.record import trace
 
-                    self._traces[name] = trace(self.request, shapes, hints)
+                    self._traces[name] = trace(request, shapes, hints)
         return self._traces[name]
 
     def _untried(self) -> Iterator[tuple[str, Pointer, int]]:
@@ -154,7 +159,23 @@ class Lookup:
             return Refusal("target", f"target: cached {target}, asked for {request.target}")
         if request.config.target == "native" and targets.rank(target, request.host) is None:
             return Refusal("target", f"target: cached {target}, but this machine runs {request.target}")
-        free = sizes_in(recording.shapes, request.call.inputs)
+        refusal = Refusal("shapes", f"it takes {', '.join(recording.carried)} as free, but not at these values")
+        for form in request.forms(recording.carried, watches=bool(recording.passes)):
+            try:
+                found = self._examine_form(form, bucket, target, key, recording)
+            except Obstacle as obstacle:
+                if form is request:
+                    raise
+                found = Refusal("code", obstacle.reason)
+            if isinstance(found, Match) or found.cause != "code":
+                return found
+            refusal = found
+        return refusal
+
+    def _examine_form(
+        self, request: Request, bucket: str, target: str, key: str, recording: Recording
+    ) -> Match | Refusal:
+        free = request.call.symbols(recording.shapes)
         if free is None or not _frees_enough(recording, request):
             return Refusal("shapes", shape_difference(recording, request))
         if broken := first_broken(recording.conditions, free):
@@ -165,7 +186,7 @@ class Lookup:
             except Mismatch as mismatch:
                 return Refusal("code", str(mismatch), mismatch.progress)
         else:
-            traced = self.trace(recording.shapes, recording.hints)
+            traced = self.trace(request, recording.shapes, recording.hints)
             if key not in request.keys_of(traced.graph, target):
                 return Refusal("code", f"the graph differs, and replay cannot say where: {recording.doubt}")
             if broken := first_broken(traced.path, free):
@@ -180,7 +201,7 @@ def shape_difference(recording: Recording, request: Request) -> str:
     def show(shape: Iterable[int | str]) -> str:
         return f"({', '.join(map(str, shape))})"
 
-    triples = [*zip(request.call.names, recording.shapes, request.required, strict=True)]
+    triples = [*zip(request.call.names, recording.shapes, request.required, strict=False)]  # Carriers come last.
     differing = [f"input `{name}`: cached {show(old)}, got {show(new)}" for name, old, new in triples if old != new]
     return "; ".join(differing[:3]) or "the inputs' strides differ, or two axes that must agree do not"
 
@@ -199,4 +220,4 @@ def _symbol_values(recording: Recording, request: Request, free: list[int]) -> s
     for name, shape in zip(request.call.names, recording.shapes, strict=True):
         for axis, size in enumerate(shape):
             places.setdefault(size, f"axis {axis} of `{name}`")
-    return ", ".join(f"s{index} ({places[f's{index}']}) is {size}" for index, size in enumerate(free))
+    return ", ".join(f"s{index} ({places.get(f's{index}', 'a number')}) is {size}" for index, size in enumerate(free))

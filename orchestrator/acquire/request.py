@@ -1,9 +1,10 @@
 """What is asked for: the user's settings, one call, and the recipe that finds its candidates."""
 
+import copy
 import json
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -12,12 +13,15 @@ from torch import Tensor, nn
 
 from .. import settings
 from ..arguments.call import Call, Dynamic, Shape, check_dynamic
+from ..arguments.loose import carrier_name
 from ..cache import targets
 from ..cache.store import Cache, digest
 from ..capture.forward import Entry, Forward, autocast_dtypes
+from ..capture.replay import CARRIED_PART
 from ..compat import cuda, private
 from ..errors import Unsupported, UsageError
 from ..notation import name_of
+from .changes import Changes
 from .revision import REVISION
 
 if TYPE_CHECKING:
@@ -33,7 +37,7 @@ class Config(NamedTuple):
     target: str
     options: dict[str, Any]
     frees_axes: Literal["on change", "always", "never"] = "never"
-    """What becomes of the axes that `dynamic` does not name."""
+    """What becomes of numbers, and of the axes that `dynamic` does not name."""
     fullgraph: bool = True
 
     @classmethod
@@ -92,15 +96,31 @@ class Request(Forward):
         layouts = [tensor.stride() for tensor in call.inputs if call.exact]
         self.exact_bucket = f"{self.recipe}/{digest([call.shapes, layouts])}"
         self.free_bucket = f"{self.recipe}/{digest('free')}"
-        self.wanted = call.free_shapes(config.dynamic) if config.dynamic and not call.exact else call.shapes
-        """The shapes to build for, with their free axes."""
-        self.required = self.wanted
-        """The shapes with only the axes that the user has freed. An entry that is less free is no hit."""
+        self.changes = Changes(call)
+        self.carried: list[str] = []
+        """The numbers that a new executable should take as inputs."""
+        self.also_free({})
 
     def also_free(self, axes: Dynamic) -> None:
         """Build with these axes free too. The user's own labels win."""
-        if axes:
-            self.wanted = self.call.free_shapes(axes, self.config.dynamic)
+        call, dynamic = self.call, self.config.dynamic
+        self._axes = axes
+        self.wanted = call.shapes if call.exact else call.free_shapes(axes, dynamic)
+        """The shapes to build for, with their free axes."""
+        self.required = call.shapes if call.exact else call.free_shapes(dynamic)
+        """The shapes with only the axes that the user has freed. An entry that is less free is no hit."""
+
+    def forms(self, carried: Sequence[str], watches: bool) -> Iterator["Request"]:
+        """This request with the loose arguments of `Changes.calls`. It keeps its recipe, and so its candidates."""
+        for call in self.changes.calls(self.call, carried, watches):
+            if call is self.call and not carried:
+                yield self
+            elif call.carried == sorted(carried):
+                form = copy.copy(self)
+                form.call, form.parts = call, self.parts | ({CARRIED_PART: "\n".join(carried)} if carried else {})
+                ints = [path for path, part in call.parts if path in carried and part.kind is int]
+                form.also_free({**self._axes, **{carrier_name(path): {0: carrier_name(path)} for path in ints}})
+                yield form
 
     @property
     def lock(self) -> str:
@@ -141,6 +161,7 @@ class Request(Forward):
             "strides": [tensor.stride() for tensor in call.inputs] if call.exact else None,
             "has_boxes": bool(call.box_types()),
             "orders": call.orders,
+            "loose": call.roles,
             "autocast": self.parts["autocast"],
         }
 

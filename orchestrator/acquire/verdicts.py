@@ -47,7 +47,7 @@ def _after_a_failed_build(lookup: "Lookup", error: CompileError) -> Obstacle:
     request = lookup.request
     obstacle = Obstacle(request.line, str(error).partition("\n")[0], is_about_shapes=True)
     if not _is_passing(error):
-        obstacle.evidence = lookup.trace(request.call.shapes, []).evidence
+        obstacle.evidence = lookup.trace(request, request.call.shapes, []).evidence
     return obstacle
 
 

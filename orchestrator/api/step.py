@@ -62,11 +62,17 @@ class CompiledStep(Executables):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outline, leaves = outline_arguments(args, kwargs)
         batches = self._split(leaves.tensors)
-        binding = self._engine.find(self._engine.kind(outline), batches[0], leaves.boxes)
+        leaves.tensors = batches[0]
+        binding = self._engine.find(self._engine.kind(outline), leaves)
+        binding = binding or self._engine.find_loose(*build_arguments(outline, batches[0])[:2])
         if not binding or binding.executable.is_promise:
             binding = self._resolve(binding, outline, batches[0])
         if not binding:
             return self.plain(*args, **kwargs)
+        if binding.places:
+            leaves = outline_arguments(args, kwargs, binding.places)[1]
+            given = leaves.tensors[: len(leaves.tensors) - len(leaves.carriers)]
+            batches = [batch + leaves.carriers for batch in self._split(given)]
         run = self._update.begin([binding.plan.captured[index] for index in binding.executable.details.updated])
         accumulate = self._update.accumulate
         for number, batch in enumerate(batches, 1):

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,25 +11,32 @@ from torch import Tensor, nn
 
 from ..compat import private
 from ..errors import Unsupported, UnsupportedMode, UsageError
-from . import layouts, tree
+from . import layouts, loose, tree
 
 Dynamic = Mapping[str, Mapping[int, str]]
 Shape = list[int | str]
 """A size, or the expression of a free one, for each axis."""
 
 
-def outline_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tree.Outline, tree.Leaves]:
-    """This runs on every call."""
-    leaves = tree.Leaves()
+def outline_arguments(
+    args: Sequence[Any], kwargs: Mapping[str, Any], places: loose.Places = ()
+) -> tuple[tree.Outline, Any]:
+    """The outline and the `tree.Leaves`, with the arguments at `places` left loose. This runs on every call."""
+    leaves: Any = loose.LooseLeaves(places) if places else tree.Leaves()
     try:
-        return ((*map(leaves.outline, (*args, *kwargs.values())),), (*kwargs,)), leaves
+        outline = (*map(leaves.outline, (*args, *kwargs.values())),), (*kwargs,)
     except RecursionError:
         raise Unsupported("an argument is nested too deeply for an executable to take it apart") from None
+    if places:
+        leaves.finish()
+    return outline, leaves
 
 
-def build_arguments(outline: tree.Outline, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
+def build_arguments(
+    outline: tree.Outline, tensors: Sequence[Tensor], build_loose: Any = None
+) -> tuple[list[Any], dict[str, Any], list[Any]]:
     """Fresh arguments: positional, by keyword, and the boxes in both."""
-    builder = tree.Builder(tensors)
+    builder = tree.Builder(tensors, loose=build_loose)
     outlines, keywords = outline
     values = [*map(builder.build, outlines)]
     count = len(values) - len(keywords)
@@ -36,25 +44,40 @@ def build_arguments(outline: tree.Outline, tensors: Sequence[Tensor]) -> tuple[l
 
 
 class Call:
-    """The inputs are the distinct tensors among the arguments, sorted by name.
+    """The inputs are the distinct tensors among the arguments, sorted by name, and then the carriers of numbers.
 
     So an executable does not care whether they came by position or by keyword, or in which order. Unless `exact`, each
     is taken to be dense, with its axes in the order that they have, and is copied if it is not.
     """
 
     def __init__(
-        self, parameters: list[str], args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool = False
+        self,
+        parameters: list[str],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        exact: bool = False,
+        places: loose.Places = (),
     ) -> None:
-        self.outline, leaves = outline_arguments(args, kwargs)
-        self.exact = exact
+        self.outline, self.leaves = _, leaves = outline_arguments(args, kwargs, places)
+        self.exact, self.places = exact, places
+        self._given = args, kwargs
         outlines, keywords = self.outline
         self.parameters = parameters
         names = [*_positional_names(self.parameters, len(args)), *keywords]
+        self.arguments = [*zip(names, outlines, strict=True)]
         self.parts = [
             part
-            for name, outline in sorted(zip(names, outlines, strict=True), key=lambda named: named[0])
+            for name, outline in sorted(self.arguments, key=lambda named: named[0])
             for part in tree.walk(outline, name)
         ]
+        found = sorted((part.position, path, part.role) for path, part in self.parts if type(part) is loose.Loose)
+        self.roles = {path: role for _, path, role in found}
+        """Of the loose arguments, in the order of the call."""
+        self.found_read: set[str] = set()
+        """Those that were taken for unread, until a dry run read them."""
+        carried = [path for path, role in self.roles.items() if role == loose.CARRIED]
+        self.carried = sorted(carried)
+        self.parts += sorted(zip(map(loose.carrier_name, carried), itertools.count(len(leaves.tensors) - len(carried))))
         paths: dict[int, str] = {}
         for path, part in self.parts:
             if type(part) is int:
@@ -68,6 +91,16 @@ class Call:
         self.orders = [None if exact else layouts.order_of(tensor) for tensor in self.inputs]
         """For each input, the order of its axes in memory."""
 
+    def loosened(self, roles: loose.Roles) -> "Call":
+        """This plain call, with those arguments loose that are there and can take their roles."""
+        places = loose.places_of(self.arguments, roles)
+        return Call(self.parameters, *self._given, self.exact, places) if places else self
+
+    def symbols(self, shapes: Sequence[Shape]) -> list[Any] | None:
+        """The values of `s0`, `s1`, ...: the free sizes, and then the loose numbers. None if `shapes` do not fit."""
+        sizes = sizes_in(shapes, self.inputs)
+        return None if sizes is None else [*sizes, *self.leaves.numbers]
+
     @property
     def shapes(self) -> list[Shape]:
         return [[*tensor.shape] for tensor in self.inputs]
@@ -80,13 +113,24 @@ class Call:
         return [*inputs] if self.exact else [*map(layouts.made_dense, inputs, self.orders)]
 
     def signature(self, describe: Callable[[Tensor], str], values: bool = True) -> dict[str, str]:
-        """What is at each path, but for sizes. A string appears as its fingerprint, or without `values` as its type."""
-        found = {}
+        """What is at each path, but for sizes. A string appears as its fingerprint.
+
+        Without `values`, a number, a string or a container with no tensors appears as its type.
+        """
+        found: dict[str, str] = {}
+        passed_over: set[str] = set()
         inputs = dict(zip(self.order, zip(self.names, self.inputs, strict=True), strict=True))
         for path, part in self.parts:
+            if path in passed_over:
+                continue
             if type(part) is int:
                 name, tensor = inputs[part]
                 found[path] = f"{describe(tensor)}, {tensor.dim()} axes" if name == path else f"the same as `{name}`"
+            elif part[0] == tree.LOOSE:
+                found[path] = f"any {'negative ' * part.is_negative}{part.kind.__name__}"
+            elif part[0] in (tree.TUPLE, tree.BOX) and not values and tree.stands_alone(part):
+                found[path] = f"a {part[1].__name__}"
+                passed_over |= dict(tree.walk(part, path)).keys()
             elif part[0] == tree.VALUE and not values and part[1] not in (bool, type(None)):
                 found[path] = f"a {part[1].__name__}"
             elif part[0] == tree.VALUE:
@@ -107,15 +151,26 @@ class Call:
         return [part[1].value if tag == tree.OPAQUE else part[2] for part in found]
 
     def box_types(self) -> list[type]:
-        return [part[1] for _, part in self.parts if type(part) is not int and part[0] == tree.BOX]
+        """An unread argument counts as a box."""
+        return [*map(type, self.leaves.boxes)]
 
     def classes(self) -> set[type]:
         """Those of the boxes and tuples. The forward gets copies of these, but their classes are shared."""
         return {part[1] for _, part in self.parts if type(part) is not int and part[0] in (tree.BOX, tree.TUPLE)}
 
-    def rebuild(self, inputs: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
-        """Fresh arguments around other inputs."""
-        return build_arguments(self.outline, [tensor for _, tensor in sorted(zip(self.order, inputs, strict=True))])
+    def rebuild(
+        self, inputs: Sequence[Tensor], stand_ins: Sequence[Any] = ()
+    ) -> tuple[list[Any], dict[str, Any], list[Any]]:
+        """Fresh arguments around other inputs. The loose ones are as given, unless there are `stand_ins` for them."""
+
+        def build_loose(builder: tree.Builder, outline: loose.Loose) -> Any:
+            value = (stand_ins or self.leaves.values)[outline.position]
+            if outline.role == loose.UNREAD:
+                builder.boxes.append(value)
+            return value
+
+        tensors = [tensor for _, tensor in sorted(zip(self.order, inputs, strict=True))]
+        return build_arguments(self.outline, tensors, build_loose)
 
     def free_shapes(self, *dynamic: Dynamic) -> list[Shape]:
         """The shapes, with a symbol for each label in `dynamic`. A name stands for every tensor inside it."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..notation import evaluate
+from .disguises import disguised
 
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "mod": "%", "int_floordiv": "//", "lshift": "<<", "rshift": ">>"},
@@ -36,7 +37,7 @@ class Assumptions:
     def size(self, expression: str | int) -> Any:
         if isinstance(expression, int):
             return expression
-        return evaluate(expression, self.sizes) if self._plain else _wrap(_Node(expression, self))
+        return evaluate(expression, self.sizes) if self._plain else disguised(_wrap(_Node(expression, self)))
 
     def assume(self, condition: str) -> None:
         self.conditions[condition] = None
@@ -44,7 +45,7 @@ class Assumptions:
     def pin(self) -> None:
         """Vouch for the present sizes only."""
         for index, size in enumerate(self.sizes):
-            self.assume(f"s{index} == {size}")
+            self.assume(f"s{index} == {size}" if type(size) is int else f"repr(s{index}) == '{size}'")
 
 
 def expression_of(size: Any) -> str:
@@ -67,12 +68,17 @@ class _Node:
 
     def __getattr__(self, name: str) -> Callable[..., "_Node"]:
         if name in _OPERATORS:
-            return lambda other: self._make(f"({self.text}) {_OPERATORS[name]} ({other.text})")
+            return lambda other: self._combine(_OPERATORS[name], other)
         if name in _FUNCTIONS:
             return lambda *rest: self._make(
                 f"{_FUNCTIONS[name]}({', '.join(getattr(node, 'text', repr(node)) for node in (self, *rest))})"
             )
         raise AttributeError(name)
+
+    def _combine(self, sign: str, other: "_Node") -> "_Node":
+        if sign in ("/", "//", "%") and "s" in other.text:  # Python raises at 0, where a library would not.
+            self._assumptions.assume(f"({other.text}) {'!=' if other.value else '=='} 0")
+        return self._make(f"({self.text}) {sign} ({other.text})")
 
     def _make(self, text: str) -> "_Node":
         return _Node(text, self._assumptions)

@@ -10,6 +10,7 @@ transformers' outputs and caches need no special case. An outline is one of:
     (TUPLE, type, items)
     (BOX, type, keys, items, names, attributes)     something mutable: a list, a dict or an object
     (AGAIN, 2)                                      the box at that index, met before
+    (LOOSE, type, role, ...)                        an argument whose value is left out; see `loose.py`
 """
 
 import functools
@@ -22,9 +23,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .disguises import DISGUISED
+
 Outline = Any
-VALUE, OPAQUE, SIZE, TUPLE, BOX, AGAIN = "value", "opaque", "size", "tuple", "box", "again"
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+VALUE, OPAQUE, SIZE, TUPLE, BOX, AGAIN, LOOSE = "value", "opaque", "size", "tuple", "box", "again", "loose"
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, *DISGUISED)
 _CONSTANTS = {type(None), bool, int, str, bytes, range, type(...), torch.dtype, torch.device, torch.memory_format}
 
 
@@ -47,6 +50,8 @@ class Leaves:
     """Collects the distinct tensors and boxes of the values that it outlines."""
 
     __slots__ = ("_indices", "_size_text", "boxes", "tensors")
+    numbers: Sequence[float] = ()
+    """The loose ones, on which a binding has conditions."""
 
     def __init__(self, boxes: Sequence[Any] = (), size_text: Callable[[Any], str] = str) -> None:
         self.tensors: list[Tensor] = []
@@ -71,10 +76,10 @@ class Leaves:
             return SIZE, self._size_text(value)
         if isinstance(value, np.generic):
             return VALUE, kind, value, value.tobytes()
-        if _slots(kind) is None:
-            return OPAQUE, Identity(value)
         if id(value) in self._indices:
             return AGAIN, self._indices[id(value)]
+        if _slots(kind) is None:
+            return OPAQUE, Identity(value)
         self._indices[id(value)] = len(self.boxes)
         self.boxes.append(value)
         return self.outline_box(value)
@@ -86,14 +91,19 @@ class Leaves:
 
 
 class Builder:
-    """Builds values from outlines. `boxes` starts as the boxes that the outlines may refer to, and grows."""
+    """Builds values from outlines. `boxes` starts as the boxes that the outlines may refer to, and grows.
 
-    __slots__ = ("_size", "_tensors", "boxes")
+    `size` is given the expression of a free size, and `loose` the builder and the outline of a loose argument.
+    """
 
-    def __init__(self, tensors: Sequence[Any], boxes: Sequence[Any] = (), size: Callable[[str], Any] = str) -> None:
+    __slots__ = ("_loose", "_size", "_tensors", "boxes")
+
+    def __init__(
+        self, tensors: Sequence[Any], boxes: Sequence[Any] = (), size: Callable[[str], Any] = str, loose: Any = None
+    ) -> None:
         self.boxes = [*boxes]
         self._tensors = tensors
-        self._size = size
+        self._size, self._loose = size, loose
 
     def build(self, outline: Outline) -> Any:
         if type(outline) is int:
@@ -113,6 +123,8 @@ class Builder:
             return box
         if tag == AGAIN:
             return self.boxes[detail]
+        if tag == LOOSE:
+            return self._loose(self, outline)
         return self._size(detail) if tag == SIZE else detail.value
 
     def fill(self, box: Any, outline: Outline) -> None:
@@ -149,17 +161,27 @@ def contents(box: Any) -> tuple[tuple[Any, ...], Sequence[Any], dict[str, Any]]:
 def walk(outline: Outline, path: str) -> Iterator[tuple[str, Outline]]:
     """Every part of an outline, the whole first, with the Python expression that reaches it."""
     yield path, outline
+    for inner_path, inner in children(outline, path):
+        yield from walk(inner, inner_path)
+
+
+def children(outline: Outline, path: str) -> Iterator[tuple[str, Outline]]:
     if type(outline) is int:
         return
     if outline[0] == TUPLE:
         for index, item in enumerate(outline[2]):
-            yield from walk(item, f"{path}[{index}]")
+            yield f"{path}[{index}]", item
     elif outline[0] == BOX:
         _, _, keys, items, names, attributes = outline
         for key, item in zip(keys or range(len(items)), items, strict=True):
-            yield from walk(item, f"{path}[{key!r}]")
+            yield f"{path}[{key!r}]", item
         for name, attribute in zip(names, attributes, strict=True):
-            yield from walk(attribute, f"{path}.{name}")
+            yield f"{path}.{name}", attribute
+
+
+def stands_alone(outline: Outline) -> bool:
+    """Whether it holds no tensor, and no box that was met before."""
+    return not any(type(part) is int or part[0] == AGAIN for _, part in walk(outline, ""))
 
 
 def paired(first: Outline, second: Outline) -> list[tuple[int, int]]:

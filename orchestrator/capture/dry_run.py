@@ -89,9 +89,9 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         raise Halt(
             None, f"it is given an object of type {type(found).__name__}, whose state or effects no guard can see"
         )
-    args, kwargs, boxes = forward.call.rebuild(interceptor.inputs)
+    args, kwargs, boxes = forward.call.rebuild(interceptor.inputs, interceptor.stand_ins)
     before = [_identities(box) for box in boxes]
-    barrier, modes = Barrier(reach, interceptor.is_constant), private.modes()
+    barrier, modes = Barrier(reach, interceptor.is_constant, bool(interceptor.stand_ins)), private.modes()
     try:
         with barrier.following(), interceptor:
             context = contextvars.copy_context()  # It is copied here, since torch keeps a trace's settings in it.
@@ -99,8 +99,10 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         if failure := barrier.halt or interceptor.failure:
             raise failure
         barrier.after_line(sys._getframe())  # A constant that was assigned may have been written to since.
+        if forward.call.found_read:  # The halt has been caught, by the model or by a library.
+            raise Halt(None, f"it reads `{min(forward.call.found_read)}`")
         _require_same_settings(reach, context, modes)
-        leaves = _Results(boxes, interceptor.size_text, reach)
+        leaves = _Results(boxes, interceptor)
         changed = [index for index, box in enumerate(boxes) if _identities(box) != before[index]]
         updates = [(index, leaves.outline_box(boxes[index])) for index in changed]
         outline = leaves.outline(result)
@@ -145,11 +147,18 @@ def _clear_polluted_caches(reach: Reach, interceptor: Interceptor) -> str | None
 class _Results(tree.Leaves):
     """Each call makes its result anew from the outline, so the outline may keep only what was there before."""
 
-    def __init__(self, boxes: list[Any], size_text: Callable[[Any], str], reach: Reach) -> None:
-        super().__init__(boxes, size_text)
-        self._seen = reach.seen
+    def __init__(self, boxes: list[Any], interceptor: Interceptor) -> None:
+        super().__init__(boxes, interceptor.size_text)
+        self._seen, self._has_stand_ins = interceptor.reach.seen, bool(interceptor.stand_ins)
 
     def outline(self, value: Any) -> tree.Outline:
+        if self._has_stand_ins:
+            from .stand_ins import FreeFloat, Unread
+
+            if isinstance(value, FreeFloat):
+                return tree.SIZE, value.text
+            if isinstance(value, Unread):
+                return super().outline(value)
         if id(value) in self._seen and not isinstance(value, (Tensor, tuple)):
             return tree.OPAQUE, tree.Identity(value)
         outline = super().outline(value)

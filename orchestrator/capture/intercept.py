@@ -25,6 +25,7 @@ from torch import Tensor
 from ..arguments import tree
 from ..arguments.call import Shape, fingerprint, require_plain
 from ..arguments.layouts import dense_strides
+from ..arguments.sizes import Assumptions
 from ..compat import private, purity
 from ..errors import Unsupported
 from ..guards import origins
@@ -104,6 +105,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         self.call = call = forward.call
         self.inputs: list[Tensor] = []
         """What the forward is given in place of the call's inputs."""
+        self.stand_ins: list[Any] = []
+        """And in place of its loose arguments."""
         self.captured: list[Tensor] = []
         self.consulted: dict[int, Tensor] = {}
         """The tensors from outside that the forward touched at all, if only for their shape."""
@@ -129,6 +132,22 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         interrupts.deliver()
         function = _identify(func)
         kwargs = kwargs or {}
+        if self.stand_ins:
+            from . import numbers
+
+            if self.call.carried:
+                result = numbers.call_with_tensors(self._make, function, func, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            args, kwargs = numbers.made_plain((args, kwargs))
+        return self._answer_call(function, func, args, kwargs)
+
+    def _make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        from .numbers import made_plain
+
+        return self._answer_call(_identify(func), func, *made_plain((args, kwargs)))
+
+    def _answer_call(self, function: Function, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if function.is_torchs and function.short_name in _READS:
             self.reads_layout |= function.short_name in LAYOUT_READS
             if args and isinstance(args[0], Tensor) and id(args[0]) not in self._names:
@@ -224,10 +243,15 @@ class Interceptor(torch.overrides.TorchFunctionMode):
     def _finish(self, text: str, outputs: list[Tensor], loss: Tensor | None) -> None:
         raise NotImplementedError
 
-    def _stand_in_for_inputs(self, stand_ins: list[Tensor]) -> None:
-        self.inputs = stand_ins
-        for name, stand_in in zip(self.call.names, stand_ins, strict=True):
+    def _stand_in_for_arguments(self, inputs: list[Tensor], assumptions: Assumptions) -> None:
+        self.inputs = inputs
+        for name, stand_in in zip(self.call.names, inputs, strict=True):
             self._bind(stand_in, f"`{name}`")
+        if self.call.roles:
+            from .stand_ins import StandIns
+
+            maker = StandIns(self.call, assumptions, self.size_text)
+            self.stand_ins = maker.make(inputs, lambda tensor: self._read("size", Tensor.size, (tensor, 0), {}))
 
     def _input_strides(self, shapes: list[Shape]) -> list[Any]:
         """For each stand-in. None means contiguous."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arguments.call import Shape
+from ..arguments.sizes import Assumptions
 from ..compat import cuda, private, purity
 from ..compat.tracing import DATA_DEPENDENT
 from ..compiler.graph import Graph
@@ -51,7 +52,7 @@ def trace(forward: Forward, shapes: list[Shape], hints: list[int]) -> Traced:
     recorders: list[Recorder] = []
 
     def intercept(is_second: bool) -> Recorder:
-        recorders.append(Recorder(forward, shapes, Tracer(hints, forward.device)))
+        recorders.append(Recorder(forward, shapes, hints))
         return recorders[-1]
 
     try:
@@ -76,17 +77,19 @@ class Recorder(Interceptor):
     graph: Graph
     path: list[str]
 
-    def __init__(self, forward: Forward, shapes: list[Shape], tracer: Tracer) -> None:
+    def __init__(self, forward: Forward, shapes: list[Shape], hints: list[int]) -> None:
         super().__init__(forward)
         self.steps: list[Step] = []
         self.place: str | None = None
         """The user's line at which a call failed."""
-        self._tracer = tracer
+        self._tracer = tracer = Tracer(hints, forward.device)
         self.has_failed = False
         """Whether it has failed in a way that replay would not, such as in a torch call."""
         self._sure_steps: list[Step] = []
         inputs = zip(self.call.inputs, shapes, self._input_strides(shapes), strict=True)
-        self._stand_in_for_inputs([tracer.input(tensor, shape, False, strides) for tensor, shape, strides in inputs])
+        fakes = [tracer.input(tensor, shape, False, strides) for tensor, shape, strides in inputs]
+        self._about_floats = Assumptions([*hints, *self.call.leaves.numbers])
+        self._stand_in_for_arguments(fakes, self._about_floats)
 
     def evidence(self) -> Evidence:
         """The steps that replay can follow, to the one that failed or to the first that is in doubt."""
@@ -236,7 +239,7 @@ class Recorder(Interceptor):
         self.doubt = self.doubt or tracer.doubt
         if len(tracer.captured) != len(self.captured):
             self.doubt = self.doubt or "torch is handed some of its tensors out of sight"
-        self.path = tracer.symbols.path()
+        self.path = [*tracer.symbols.path(), *self._about_floats.conditions]
         self.captured = tracer.captured
         self.consulted |= {id(tensor): tensor for tensor in self.captured}
         if "gradients" in self.graph.extras:

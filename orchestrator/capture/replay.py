@@ -26,6 +26,7 @@ from .dry_run import DryRun, dry_run
 from .forward import Forward
 from .intercept import LAYOUT_READS, RUN, SIZE_READS, SIZE_SLOT, Function, Interceptor, Step, replace, tensors_in
 
+CARRIED_PART = "carried numbers"
 _META = torch.device("meta")
 _IN_PLACE = r"__(setitem|i[a-z]+)__|.*[^_]_"
 _DEVICE_READS = frozenset({"device", "get_device", "is_cpu", "is_cuda", "is_meta", "_parse_to"})
@@ -67,7 +68,11 @@ class Recording(NamedTuple):
     wanted: list[Shape]
     """The shapes that `dynamic` asked for, which may be freer than `shapes`."""
     parts: dict[str, str]
-    """The recipe, to explain a miss."""
+    """The recipe, to explain a miss. Under `CARRIED_PART` are the paths of any numbers that the executable takes."""
+
+    @property
+    def carried(self) -> list[str]:
+        return self.parts[CARRIED_PART].split("\n") if CARRIED_PART in self.parts else []
 
     @property
     def verdict(self) -> Verdict | None:
@@ -96,14 +101,14 @@ class OtherCode(Mismatch):
 
 
 class TellsFreeSizes(Mismatch):
-    """As `isinstance(x.shape[0], int)` does. The trace took a path that the plain model does not."""
+    """As `type(x.shape[0]) is int` does. The trace took a path that the plain model does not."""
 
 
 def replay(forward: Forward, recording: Recording, free: Sequence[int]) -> tuple[DryRun, list[str]]:
     """The dry run, and the conditions on the free sizes under which it holds. Raises `Mismatch` or `Obstacle`."""
     assumptions = sizes.Assumptions(free)
     run = _replay(forward, recording, assumptions)
-    if free and any(origins.is_users(code) and bytecode.may_test_for_int(code) for code in run.reach.entered.values()):
+    if free and any(origins.is_users(code) and bytecode.may_tell_free_sizes(code) for code in run.reach.entered.values()):
         try:
             _replay(forward, recording, sizes.Assumptions(free, plain=True))
         except Mismatch as mismatch:
@@ -155,9 +160,8 @@ class Replayer(Interceptor):
         self._free_shapes: dict[int, Shape] = {}
         self._devices = {"cpu": torch.device("cpu"), "meta": forward.device, forward.device.type: forward.device}
         inputs = zip(shapes, self._input_strides(shapes), self.call.inputs, strict=True)
-        self._stand_in_for_inputs(
-            [self._placeholder(shape, strides, tensor.dtype, tensor.device.type) for shape, strides, tensor in inputs]
-        )
+        made = [self._placeholder(shape, strides, each.dtype, each.device.type) for shape, strides, each in inputs]
+        self._stand_in_for_arguments(made, assumptions)
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """None of the model's code runs in here, so the tracker can rest."""
@@ -180,7 +184,7 @@ class Replayer(Interceptor):
     def let_go(self) -> list[Callable[[], Tensor | None]]:
         """Drop the placeholders. Any that a returned weak reference still reaches has escaped."""
         references = [weakref.ref(tensor) for tensor in self._tensors.values() if self.is_computed(tensor)]
-        self._tensors, self.inputs, self._placeholders = {}, [], {}
+        self._tensors, self.inputs, self.stand_ins, self._placeholders = {}, [], [], {}
         return [*references]
 
     def _read(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -258,9 +262,7 @@ class Replayer(Interceptor):
 
     def _confirm_verdict(self) -> None:
         if verdict := self._verdict:
-            # A named tuple's generated constructor passes for a user's code, and a filled cache may skip a call of it.
-            codes = [each for each in self.reach.entered.values() if "_tuple_new" not in each.co_names]
-            if (code := bytecode.checksum(filter(origins.is_users, codes))) != verdict.code:
+            if (code := bytecode.checksum(filter(origins.is_users, self.reach.entered.values()))) != verdict.code:
                 raise OtherCode(code, self._position)
             places = (self._place() or "", self.forward.line, verdict.place)
             raise Halt(next(place for place in places if place.endswith(verdict.place)), verdict.cause)

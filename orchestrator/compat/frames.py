@@ -1,5 +1,6 @@
 """What following a forward needs to know of CPython's insides."""
 
+import collections
 import os
 import sys
 from collections.abc import Callable
@@ -10,7 +11,8 @@ ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
 """The table behind `os.environ`."""
 READS_A_VARIABLE = type(os.environ).__getitem__.__code__
 READS_ALL_VARIABLES = (type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__)
-
+NAMED_TUPLE_NAMES = collections.namedtuple("Pair", "first").__new__.__code__.co_names
+"""Those in a named tuple's constructor, which is generated, and so has no file that tells whose code it is."""
 
 # Python 3.11 runs all code slowly while there is a trace function. Later releases do not, and instead rewrite every
 # running function each time that one is set, so there it is quicker to leave it on.

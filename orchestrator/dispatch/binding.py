@@ -11,7 +11,6 @@ from torch import Tensor
 from ..acquire.autograd import Recompute
 from ..acquire.executable import Executable
 from ..acquire.lookup import Match
-from ..acquire.request import Request
 from ..arguments import layouts, tree
 from ..arguments.call import Call, Shape, sizes_in
 from ..capture.dry_run import Assignment
@@ -22,7 +21,7 @@ from ..guards import bytecode, origins
 from ..guards.arguments import ArgumentGuard
 from ..guards.effects import Write
 from ..guards.snapshot import Notes, Snapshot
-from ..notation import conjunction, evaluate
+from ..notation import conjunction, evaluate, is_met
 
 
 class Plan(NamedTuple):
@@ -62,7 +61,9 @@ class Binding:
         consulted = plan.captured if consulted is None else consulted
         self.captured = _following(plan.captured, plan.assignments)
         self._consulted = _following(consulted, plan.assignments)
-        self.is_free = any(type(size) is str for shape in plan.shapes for size in shape)
+        self.places = call.places
+        """Those of the loose arguments. Its methods take the leaves of an outline that leaves these loose."""
+        self.is_free = bool(call.leaves.numbers) or any(type(size) is str for shape in plan.shapes for size in shape)
         self.listing: dict[str, Any] = {}
         """How an export recognises such a call."""
         self.doubt: object = None
@@ -78,19 +79,19 @@ class Binding:
         self._addresses = {*map(layouts.address_of, plan.captured)} if executable.mutated else None
         self._obstacle = _obstacle(executable, call.inputs + plan.captured)
 
-    def accepts(self, tensors: list[Tensor], boxes: Sequence[Any] = ()) -> bool:
+    def accepts(self, leaves: tree.Leaves) -> bool:
         """The outline and the modes, and the shapes unless some are free, have been compared already."""
-        inputs = [*map(tensors.__getitem__, self._order)]
-        if not self._inputs_fit(*inputs) or (self.is_free and not self.covers(inputs)):
+        inputs = [*map(leaves.tensors.__getitem__, self._order)]
+        if not self._inputs_fit(*inputs) or (self.is_free and not self.covers(inputs, leaves.numbers)):
             return False
-        return self.can_lay_out(inputs) and self.is_current() and not self.arguments.objection(tensors, boxes)
+        return self.can_lay_out(inputs) and self.is_current() and not self.arguments.objection(leaves)
 
     def is_current(self) -> bool:
         """Whether the model is as it was."""
         return any(map(Snapshot.holds, self.snapshots)) and self._weights_fit(*self._consulted)
 
-    def covers(self, inputs: list[Tensor]) -> bool:
-        return (free := sizes_in(self.plan.shapes, inputs)) is not None and bool(evaluate(self._covers, free))
+    def covers(self, inputs: list[Tensor], numbers: Sequence[float]) -> bool:
+        return (free := sizes_in(self.plan.shapes, inputs)) is not None and is_met(self._covers, [*free, *numbers])
 
     def can_lay_out(self, inputs: list[Tensor]) -> bool:
         if self._exact or (self._is_usually_laid_out and all(map(Tensor.is_contiguous, inputs))):
@@ -128,7 +129,8 @@ class Binding:
             return outputs[self.plan.result]
 
         def size(expression: str) -> Any:
-            return evaluate(expression, sizes_in(self.plan.shapes, [leaves.tensors[at] for at in self._order]) or [])
+            free = sizes_in(self.plan.shapes, [leaves.tensors[at] for at in self._order]) or []
+            return evaluate(expression, [*free, *leaves.numbers])
 
         builder = tree.Builder(outputs, leaves.boxes, size)
         for index, outline in self.plan.updates:
@@ -136,9 +138,9 @@ class Binding:
         return builder.build(self.plan.result)
 
 
-def make_binding(executable: Executable, request: Request, match: Match, known: Iterable[Snapshot]) -> Binding:
+def make_binding(executable: Executable, match: Match, known: Iterable[Snapshot]) -> Binding:
     """Tie `executable` to the model as the dry run found it. One of the `known` snapshots is used if it will do."""
-    run, call = match.run, request.call
+    run, call = match.run, match.request.call
     interceptor, assignments = run.interceptor, run.assignments
     snapshots = []
     for reach in filter(None, (run.reach, run.reach_after_writes)):
@@ -167,7 +169,7 @@ def make_binding(executable: Executable, request: Request, match: Match, known: 
         run.writes,
     )
     binding = Binding(executable, call, plan, watch)
-    binding.listing, binding.doubt = request.listing(), match.recording.doubt
+    binding.listing, binding.doubt = match.request.listing(), match.recording.doubt
     return binding
 
 

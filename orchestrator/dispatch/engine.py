@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from ..acquire.acquire import acquire
+from ..acquire.changes import Changes
 from ..acquire.request import Config, Request
 from ..arguments import tree
 from ..arguments.call import Call, Dynamic, outline_arguments, parameter_names, require_no_foreign_modes
+from ..arguments.loose import Places
 from ..capture.forward import Entry, line_of, way_in
 from ..compat import children, private
 from ..errors import Obstacle, UsageError
 from ..outcome import Outcome
-from ..timing.log import logger
+from .advice import Advice
 from .binding import Binding, make_binding
 from .holdings import Holdings
 
@@ -21,9 +23,9 @@ if TYPE_CHECKING:
     from ..api.update import Update
 
 _MAX_BINDINGS_A_KEY = 8
+# A forward may need the very value of a loose number, as the count of a loop, and then each value has a binding.
+_MAX_BINDINGS_A_LOOSE_KEY = 64
 _MAX_KEYS = 1024
-_EXECUTABLES_BEFORE_ADVICE = 8
-_REPLAYS_BEFORE_ADVICE = 32
 
 
 class Engine:
@@ -38,11 +40,12 @@ class Engine:
         self.holdings = holdings or Holdings()
         self.infer_axes: Callable[[Call], Dynamic] = lambda call: {}
         """Stands in for `dynamic`."""
-        self.gives_advice = holdings is None
-        # Calls read this without the lock, so it is replaced and never changed.
+        self._advice = None if holdings else Advice()
+        self._changes: dict[str, Changes] = {}  # By recipe.
+        # Calls read these without the lock, so they are replaced and never changed.
         self._bindings: dict[Any, tuple[Binding, ...]] = {}
-        self._variants: dict[str, dict[str, str]] = {}  # For each recipe, the shapes of each executable.
-        self._replays = 0
+        self.loose_places: tuple[Places, ...] = ()
+        """Each way in which a binding leaves arguments loose, the newest first."""
 
     def plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry = "call") -> Any:
         return way_in(self.model, entry)(*args, **kwargs)
@@ -52,7 +55,7 @@ class Engine:
 
     def close(self) -> None:
         with self.holdings.lock:
-            self._bindings = {}
+            self._bindings, self._changes, self.loose_places = {}, {}, ()
             self.holdings.loaded.clear()
 
     def bindings(self) -> list[Binding]:
@@ -65,16 +68,24 @@ class Engine:
         """All about a call that must be equal, but its shapes."""
         return outline, private.modes(), self.update.structure() if self.update else entry
 
-    def find(self, kind: Any, tensors: list[Tensor], boxes: Sequence[Any]) -> Binding | None:
+    def find(self, kind: Any, leaves: tree.Leaves) -> Binding | None:
         try:
-            exact = self._bindings.get((kind, (*map(Tensor.size, tensors),)))
+            exact = self._bindings.get((kind, (*map(Tensor.size, leaves.tensors),)))
         except (RuntimeError, TypeError):  # Nested or symbolic tensors have no plain shape.
             return None
         for binding in exact or ():
-            if binding.accepts(tensors, boxes):
+            if binding.accepts(leaves):
                 return binding
         for binding in self._bindings.get((kind, None), ()):
-            if binding.accepts(tensors, boxes):
+            if binding.accepts(leaves):
+                return binding
+        return None
+
+    def find_loose(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry = "call") -> Binding | None:
+        """A binding that leaves some of these arguments loose."""
+        for places in self.loose_places:
+            outline, leaves = outline_arguments(args, kwargs, places)
+            if binding := self.find(self.kind(outline, entry), leaves):
                 return binding
         return None
 
@@ -96,37 +107,48 @@ class Engine:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Binding:
         outline, leaves = outline_arguments(args, kwargs)
-        kind = self.kind(outline, entry)
         with self.holdings.lock, children.plainly():
             self._drop_outdated()
-            if binding := self.find(kind, leaves.tensors, leaves.boxes):
+            if binding := self.find(self.kind(outline, entry), leaves) or self.find_loose(args, kwargs, entry):
                 return binding
             require_no_foreign_modes()
             parameters = parameter_names(self.model.forward)
             call = Call(parameters, args, kwargs)
             try:
-                binding = self._acquire(call, entry)
+                binding, call = self._acquire(call, entry)
             except Obstacle as obstacle:
                 if not obstacle.is_about_shapes or call.is_dense(call.inputs):
                     raise  # Otherwise a view may work only with the strides as they are.
             if not binding or not binding.can_lay_out(call.inputs):
-                binding = self._acquire(Call(parameters, args, kwargs, exact=True), entry)
-            if objection := binding.arguments.objection(leaves.tensors, leaves.boxes):
+                binding, call = self._acquire(Call(parameters, args, kwargs, exact=True), entry)
+            if objection := binding.arguments.objection(call.leaves):
                 raise Obstacle(line_of(self.model), objection)
             self._drop_outdated()
-            key = kind, None if binding.is_free else (*map(Tensor.size, leaves.tensors),)
-            self._bindings = self._bindings | {key: (binding, *self._bindings.get(key, ()))[:_MAX_BINDINGS_A_KEY]}
+            self._keep(binding, call, entry)
             return binding
 
-    def _acquire(self, call: Call, entry: Entry) -> Binding:
+    def _acquire(self, call: Call, entry: Entry) -> tuple[Binding, Call]:
+        """The binding, and the call in the form that it is for."""
         config = self.config._replace(dynamic=self.config.dynamic or self.infer_axes(call))
         request = Request(self.model, config, call, self.update, entry)
         request.also_free(self.holdings.axes_to_free(request))
+        request.changes = self._changes.setdefault(request.recipe, request.changes)
+        request.changes.note(call)
+        if config.frees_axes != "never" and not call.exact:
+            request.carried = request.changes.numbers(call, of_every_argument=config.frees_axes == "always")
         executable, match, outcome = acquire(request, self.holdings.on(request.device))
         self.holdings.add(executable, outcome)
-        if self.gives_advice:
-            self._advise(request, outcome)
-        return make_binding(executable, request, match, {binding.snapshots[0] for binding in self.bindings()})
+        if self._advice:
+            self._advice.note(request, outcome)
+        known = {binding.snapshots[0] for binding in self.bindings()}
+        return make_binding(executable, match, known), match.request.call
+
+    def _keep(self, binding: Binding, call: Call, entry: Entry) -> None:
+        key = self.kind(call.outline, entry), None if binding.is_free else (*map(Tensor.size, call.leaves.tensors),)
+        most = _MAX_BINDINGS_A_LOOSE_KEY if call.places else _MAX_BINDINGS_A_KEY
+        self._bindings = self._bindings | {key: (binding, *self._bindings.get(key, ()))[:most]}
+        if call.places:
+            self.loose_places = (*dict.fromkeys((call.places, *self.loose_places)),)[:_MAX_BINDINGS_A_LOOSE_KEY]
 
     def _drop_outdated(self) -> None:
         """Drop the bindings that are too old, lack an executable, or hold weights which the model has let go."""
@@ -140,21 +162,3 @@ class Engine:
         if len(self._bindings) > _MAX_KEYS or not all(map(stays, bindings)):
             newest = [*self._bindings.items()][-_MAX_KEYS:]
             self._bindings = {key: kept for key, held in newest if (kept := (*filter(stays, held),))}
-
-    def _advise(self, request: Request, outcome: Outcome | None) -> None:
-        model = type(self.model).__name__
-        if not outcome:
-            self._replays += 1
-            if self._replays == _REPLAYS_BEFORE_ADVICE:
-                logger.warning(
-                    "an attribute or an argument of %s that is no tensor keeps changing, which costs a replay",
-                    model,
-                )
-        elif len(seen := self._variants.setdefault(request.recipe, {})) < _EXECUTABLES_BEFORE_ADVICE:
-            seen[outcome.key] = request.exact_bucket
-            if len(seen) == _EXECUTABLES_BEFORE_ADVICE:
-                advice = "a number that keeps changing should be passed as a tensor"
-                if len({*seen.values()}) > len(seen) / 2:
-                    name = request.call.names[0]
-                    advice = f"with free axes, as in dynamic={{{name!r}: {{0: 'batch'}}}}, one serves every shape"
-                logger.warning("%s has needed %d executables; %s", model, len(seen), advice)

@@ -71,12 +71,13 @@ class Part:
             return self._split.run_plainly(self, fallback, args, kwargs, entry)
         try:
             outline, leaves = outline_arguments(args, kwargs)
-            binding = engine.find((outline, private.modes(), entry), leaves.tensors, leaves.boxes)
+            binding = engine.find((outline, private.modes(), entry), leaves) or engine.find_loose(args, kwargs, entry)
             found: Binding | Fallback | None = binding
             if binding is None or binding.executable.is_promise:
                 found = self._resolve(binding, leaves.tensors, args, kwargs, entry)
             if type(found) is Binding:
-                return self._run(found, outline, leaves, entry)
+                given = outline_arguments(args, kwargs, found.places)[1] if found.places else leaves
+                return self._run(found, given, outline, leaves.tensors, entry)
         except Unsupported as error:
             if engine.config.fullgraph:
                 raise
@@ -109,10 +110,13 @@ class Part:
         if self.fallbacks.get(situation) is not fallback:
             self.fallbacks = dict([*self.fallbacks.items()][-_MAX_SITUATIONS:]) | {situation: fallback}
 
-    def _run(self, binding: Binding, outline: tree.Outline, leaves: tree.Leaves, entry: Entry) -> Any:
+    def _run(
+        self, binding: Binding, leaves: tree.Leaves, outline: tree.Outline, tensors: list[Tensor], entry: Entry
+    ) -> Any:
+        """`leaves` are as the binding takes them. The outline and its tensors leave nothing loose."""
         start, recompute = time.perf_counter(), None
         if binding.executable.details.gradients:
-            recompute = recompute_for(binding, partial(self.engine.plain, entry=entry), outline, leaves.tensors)
+            recompute = recompute_for(binding, partial(self.engine.plain, entry=entry), outline, tensors)
         result = binding.rebuild(binding.run(leaves.tensors, (), recompute), leaves)
         self.seconds += time.perf_counter() - start
         return result

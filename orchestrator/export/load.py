@@ -94,10 +94,13 @@ class LoadedModel:
         outline, leaves = outline_arguments(args, kwargs)
         key = outline, private.modes(), (*map(Tensor.size, leaves.tensors),)
         binding = self._bindings.get(key)
-        if not binding or not binding.accepts(leaves.tensors):
+        if binding and binding.places:
+            leaves = outline_arguments(args, kwargs, binding.places)[1]
+        if not binding or not binding.accepts(leaves):
             if len(self._bindings) >= _MAX_BINDINGS:
                 self._bindings = {}
             binding = self._bindings[key] = self._bind(args, kwargs)
+            leaves = outline_arguments(args, kwargs, binding.places)[1]
         with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
             return binding.rebuild(binding.run(leaves.tensors), leaves)
 
@@ -153,6 +156,7 @@ class LoadedModel:
         reasons: list[list[str]] = []
         for program in sorted(self._listing["programs"], key=lambda program: program["autocast"] != autocast_dtypes()):
             call = Call(self._listing["parameters"], args, kwargs, exact=program["strides"] is not None)
+            call = call.loosened(program.get("loose", {}))
             call.orders = program.get("orders") or [None] * len(call.inputs)  # In format 1 all are contiguous.
             found = differences(program["signature"], call.signature(plain_description))
             if not found:
@@ -162,7 +166,7 @@ class LoadedModel:
                 plan = Plan(shapes, program["conditions"], program["reads_layout"], captured, result, [])
                 binding = Binding(self._executables[program["key"]], call, plan)
                 strides = [[*tensor.stride()] for tensor in call.inputs] if call.exact else None
-                if not binding.covers(call.inputs):
+                if not binding.covers(call.inputs, call.leaves.numbers):
                     limits = f" with {' and '.join(program['conditions'])}" if program["conditions"] else ""
                     found = [f"shapes: cached {shapes}{limits}, got {call.shapes}"]
                 elif strides != program["strides"] or not binding.can_lay_out(call.inputs):

@@ -5,10 +5,10 @@ difference if it compared one with an object of its own, or read an attribute th
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
+from ..arguments.tree import Leaves
 from . import bytecode, origins
 from .reach import Reach
 
@@ -24,11 +24,11 @@ class ArgumentGuard:
             kinds |= {Tensor, nn.Parameter}
         self._held = {identity for identity, value in reach.seen.items() if type(value) in kinds} if reach else set()
 
-    def objection(self, tensors: Sequence[Tensor], boxes: Sequence[Any]) -> str | None:
+    def objection(self, leaves: Leaves) -> str | None:
         """This runs on every call."""
-        if self._held and not self._held.isdisjoint(map(id, (*tensors, *boxes))):
+        if self._held and not self._held.isdisjoint(map(id, (*leaves.tensors, *leaves.boxes))):
             return "it is given an object that it also holds, and could tell that from a copy"
-        for tensor in tensors:
+        for tensor in leaves.tensors:
             if tensor.__dict__ and (names := self._names.intersection(tensor.__dict__)):
                 return f"it may read `{min(names)}`, which is an attribute of an input tensor"
             if type(tensor) is nn.Parameter and "Parameter" in self._names:

@@ -29,10 +29,10 @@ class Expression(NamedTuple):
 class Use(NamedTuple):
     """One thing that a line does. "update" is an operator such as `+=`, which may change its left side in place.
 
-    "pass on" is a read of a global or an attribute that is not called there and then.
+    "pass on" is a read of a global or an attribute that is not called there and then, and "identify" one side of `is`.
     """
 
-    action: Literal["read", "call", "write", "update", "pass on"]
+    action: Literal["read", "call", "write", "update", "pass on", "identify"]
     target: Expression
     is_cumulative: bool = False
     """Whether a write stores the result of such an operator, and so differs each time."""
@@ -95,10 +95,10 @@ def may_write(code: CodeType) -> bool:
     return any(map(code.co_code.__contains__, _UPDATE_BYTES))
 
 
-def may_test_for_int(code: CodeType) -> bool:
+def may_tell_free_sizes(code: CodeType) -> bool:
+    """Whether it may ask what a free size cannot answer as an int would. `isinstance(size, int)` it can."""
     names = code.co_names
-    asks = "isinstance" in names or "type" in names or has(code, "MATCH_CLASS")
-    return asks and ("int" in names or "Integral" in names or "Number" in names)
+    return "SymInt" in names or ("type" in names and ("int" in names or "float" in names) and "type" in globals_used(code))
 
 
 def may_catch(code: CodeType) -> bool:
@@ -213,6 +213,11 @@ class _Reader:
         elif name == "SWAP":
             lowest, *middle, highest = self._pop_many(argument)
             stack += [highest, *middle, lowest]
+        elif name == "IS_OP":
+            sides = self._pop_many(2)
+            if not any(side.kind == "constant" and type(side.name) in (bool, type(None)) for side in sides):
+                yield from (Use("identify", side) for side in sides)
+            stack.append(_NEW)
         elif name in _WRITES:
             yield self._write(name, argument)
         elif _is_update(instruction):

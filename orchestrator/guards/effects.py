@@ -63,8 +63,8 @@ class AssignedBuffer(NamedTuple):
 class Barrier(Tracker):
     """`is_constant` tells whether a tensor is real and depends on no input or weight."""
 
-    def __init__(self, reach: Reach, is_constant: Callable[[Tensor], bool]) -> None:
-        super().__init__(reach)
+    def __init__(self, reach: Reach, is_constant: Callable[[Tensor], bool], has_stand_ins: bool) -> None:
+        super().__init__(reach, has_stand_ins)
         self.halt: Halt | None = None
         """The first, kept in case the model catches it and goes on."""
         self.is_in_backward = False
@@ -79,6 +79,9 @@ class Barrier(Tracker):
 
     def before_changing(self, frame: FrameType, target: Any, name: str) -> None:
         self._stop(frame, f"it changes `{name}`, which an executable cannot repeat")
+
+    def before_telling(self, frame: FrameType) -> None:
+        self._stop(frame, "it could tell an argument from its stand-in")
 
     def before_counting(self, frame: FrameType, namespace: dict[Any, Any], key: Any, name: str) -> None:
         self.before_changing(frame, namespace, name)

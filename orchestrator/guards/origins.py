@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ..compat import purity
+from ..compat import frames, purity
 
 Origin = Literal["users", "torch", "standard", "trusted", "skipped"]
 """The first three are followed line by line where need be. Of "trusted" code, only what it can read is noted."""
@@ -44,11 +44,11 @@ _EXCEPTIONS |= {id(code): "torch" for code in purity.FOLLOWED_CODE}
 
 
 def origin_of(code: CodeType) -> Origin:
-    return _EXCEPTIONS.get(id(code)) or _origin_of_file(code.co_filename)
+    return _EXCEPTIONS.get(id(code)) or _origin_by_place(code)
 
 
 def is_users(code: CodeType) -> bool:
-    return _origin_of_file(code.co_filename) == "users"
+    return _origin_by_place(code) == "users"
 
 
 def is_installed(code: CodeType) -> bool:
@@ -60,6 +60,10 @@ def is_torchs(function: Any) -> bool:
     """Or Python's own, which torch imports by name."""
     code = getattr(function, "__code__", None)
     return code is not None and not is_users(code)
+
+
+def _origin_by_place(code: CodeType) -> Origin:
+    return "skipped" if code.co_names == frames.NAMED_TUPLE_NAMES else _origin_of_file(code.co_filename)
 
 
 @functools.lru_cache(maxsize=4096)

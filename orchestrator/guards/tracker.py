@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..arguments.tree import SYMBOLIC
 from ..compat import frames, purity
 from . import bytecode, natives, origins
 from .bytecode import Expression, Use
@@ -32,8 +33,9 @@ _HASHED_NATIVELY = (str, int, float, bool, type(None), tuple, *purity.VALUE_TYPE
 class Tracker:
     """A subclass decides what to do about each finding, in the methods whose names begin with `before`."""
 
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: Reach, has_stand_ins: bool = False) -> None:
         self.reach = reach
+        self._has_stand_ins = has_stand_ins  # For arguments that are no tensors.
         self._follows_lines: dict[int, bool] = {}  # By the id of each code that has run.
         self._kept: list[CodeType] = []  # An id is unique only while its object lives.
         self._opaque_names: set[str] = set()
@@ -59,6 +61,9 @@ class Tracker:
     def before_setting(self, frame: FrameType, module: nn.Module, name: str, value: Any) -> None:
         """An attribute of a module is about to be set."""
 
+    def before_telling(self, frame: FrameType) -> None:
+        """The line may be about to tell the stand-in for a loose argument from the real thing."""
+
     def after_line(self, frame: FrameType) -> None:
         """A line that was followed has ended."""
 
@@ -83,6 +88,8 @@ class Tracker:
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
         if event != "exception":
             self._guarded(frame, self._examine_line if event == "line" else self.after_line)
+        elif self._has_stand_ins and arg[0] is TypeError:  # A function in C may have refused one.
+            self._guarded(frame, self.before_telling)
         return self._on_line
 
     def _guarded(self, frame: FrameType, work: Any) -> Any:
@@ -145,6 +152,8 @@ class Tracker:
     def _is_notable(self, code: CodeType) -> bool:
         if self.reach.has_arrays and "out" in bytecode.mentioned(code):
             return True
+        if self._has_stand_ins and ("type" in code.co_names or bytecode.has(code, "IS_OP", "PUSH_EXC_INFO")):
+            return True
         if bytecode.may_write(code) or not _NOTABLE_NAMES.isdisjoint(code.co_names):
             return True
         return not self._opaque_names.isdisjoint((*code.co_names, *code.co_freevars, *code.co_varnames))
@@ -171,6 +180,8 @@ class Tracker:
         self.after_line(frame)
         for use in bytecode.uses_by_line(frame.f_code).get(frame.f_lineno, ()):
             target = use.target
+            if self._has_stand_ins and any(map(_may_be_a_stand_in, _told_apart(use, frame))):
+                self.before_telling(frame)
             if use.action == "read":
                 self._examine_read(frame, target)
                 if target.kind == "attribute" and target.name in _NOTABLE_NAMES:
@@ -181,7 +192,7 @@ class Tracker:
                 self._examine_passing_on(frame, target)
             elif use.action == "write":
                 self._examine_write(frame, use)
-            else:
+            elif use.action == "update":
                 for value in values_of(target, frame):
                     if issubclass(type(value), _CHANGEABLE) and self._is_shared(value):
                         self.before_changing(frame, value, _name_of(target))
@@ -282,6 +293,22 @@ class Tracker:
     def _is_shared(self, value: Any) -> bool:
         """Whether it was there before the forward. A view of an array is new, but its memory is not."""
         return id(value) in self.reach.seen or (type(value) is np.ndarray and id(value.base) in self.reach.seen)
+
+
+def _told_apart(use: Use, frame: FrameType) -> list[Any]:
+    """The values whose identity or exact type this use may ask for."""
+    target, type_function = use.target, Expression("global", "type")
+    if use.action == "identify":
+        return values_of(target, frame)
+    if use.action == "call" and target.of == type_function:
+        return [value for argument in target.arguments for value in values_of(argument, frame)]
+    return [CANNOT_TELL] if use.action == "pass on" and target == type_function else []
+
+
+def _may_be_a_stand_in(value: Any) -> bool:
+    """A bare `object` is what `places` gives for a value that it cannot tell, or that the line makes."""
+    kind = type(value)
+    return kind is object or kind in SYMBOLIC or kind.__module__.startswith("orchestrator.capture")
 
 
 def _entry_of(target: Expression, owner: Any, frame: FrameType) -> tuple[dict[Any, Any] | None, list[Any]]:

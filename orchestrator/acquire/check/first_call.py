@@ -14,11 +14,11 @@ from .samples import RealCall
 
 def check_and_record(executable: Executable, lookup: Lookup, match: Match) -> None:
     """Afterwards `executable.details` say whether it is wrong."""
-    request = lookup.request
+    request = match.request
     try:
         graph = Graph.from_json(json.loads((executable.entry.folder / GRAPH_FILE).read_text()))
     except OSError:  # The entry has been pruned since it was opened.
-        graph = lookup.trace(match.recording.shapes, match.recording.hints).graph
+        graph = lookup.trace(request, match.recording.shapes, match.recording.hints).graph
     finding = check(executable, graph, request.device, RealCall(request, match.run))
     if finding.is_final:
         changes = finding.as_details()

@@ -35,7 +35,9 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
         _note_squeezed_sizes(*args)
     if family is aten._scaled_dot_product_cudnn_attention:
         _note_lengths_for_cudnn(tracer, named_arguments(operator, args, kwargs))
-    if family is aten.slice and tracing.SLICES_NEED_KNOWN_BOUNDS:
+    if family is aten.select:
+        _note_index_bounds(*args)
+    if family is aten.slice and (tracing.SLICES_NEED_KNOWN_BOUNDS or torch.SymInt in map(type, args)):
         _note_slice_bounds(*args, **kwargs)
     tracer.picks.refuse_writes(written(operator, args, kwargs))
     if operator.namespace == "aten":
@@ -76,8 +78,15 @@ def _note_lengths_for_cudnn(tracer: "Tracer", arguments: dict[str, Any]) -> None
             bool(arguments[name].shape[2] == 1)
 
 
+def _note_index_bounds(tensor: Tensor, axis: int, index: Any) -> None:
+    """Torch takes it on trust that a free index lies within its axis, and a library would read past the tensor."""
+    size = tensor.shape[axis] if tensor.dim() else 0
+    if not (index < size if index >= 0 else -index <= size):
+        raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
+
+
 def _note_slice_bounds(tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
-    """Older releases give up on a slice unless they know on which side of a free size its bounds lie."""
+    """Inductor cannot write to a slice unless it knows on which side of the axis's ends each free bound lies."""
     size, bounds = tensor.shape[dim], []
     for bound, default in ((start, 0), (end, size)):
         if bound is None or statically_known_true(bound == sys.maxsize):

@@ -1,6 +1,6 @@
-"""Indexing by a tensor with no axes, as in `frames[which]`.
+"""Indexing by a number that a trace does not know, as in `frames[which]`: a tensor with no axes, or a free size.
 
-Eager reads the number out of such an index and returns a view. A trace has no numbers, so it copies the row that the
+Eager reads the number out of such a tensor and returns a view. A trace has no numbers, so it copies the row that the
 index picks. That is the same as long as neither the copy nor its source is written afterwards.
 """
 
@@ -23,16 +23,19 @@ class Picks:
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """`function(*args, **kwargs)`, on fake tensors."""
-        if getattr(function, "__name__", "") != "__getitem__":
+        if (name := getattr(function, "__name__", "")) not in ("__getitem__", "__setitem__"):
             return function(*args, **kwargs)
         tensor, indices = args[0], [*args[1]] if isinstance(args[1], tuple) else [args[1]]
-        positions = [position for position, index in enumerate(indices) if self._is_unknown_number(index)]
-        for position in positions:
-            self._frozen.append(tensor)
-            before = (slice(None),) * _axis_of(position, indices, tensor.dim())
-            tensor, indices[position] = tensor[(*before, indices[position].long().unsqueeze(0))], 0
-            self._frozen.append(tensor)
-        return function(tensor, tuple(indices) if positions else args[1])
+        for position, index in enumerate(indices):
+            if isinstance(index, torch.SymInt):  # Torch's own indexing would fix the size at its present value.
+                axis = _axis_of(position, indices, tensor.dim())
+                tensor, indices[position] = tensor.select(axis, index).unsqueeze(axis), 0
+            elif name == "__getitem__" and self._is_unknown_number(index):
+                self._frozen.append(tensor)
+                before = (slice(None),) * _axis_of(position, indices, tensor.dim())
+                tensor, indices[position] = tensor[(*before, index.long().unsqueeze(0))], 0
+                self._frozen.append(tensor)
+        return function(tensor, args[1] if tensor is args[0] else tuple(indices), *args[2:])
 
     def refuse_writes(self, written: Sequence[Tensor]) -> None:
         """Eager would see such a write through a view that is only a copy here."""
