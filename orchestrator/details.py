@@ -54,6 +54,8 @@ class Details(NamedTuple):
     """The message of each check of values. If there are any, the last output is 0 or the number of one that failed."""
     asserts_faults: bool = False
     """True if eager leaves all those checks to assertions on the GPU, so that a call need not wait for that output."""
+    recurs: bool = False
+    """True if its libraries call the operators in `compat/recurrence.py`."""
 
     # For a call with gradients.
     gradients: Sequence[tuple[int, str]] = ()

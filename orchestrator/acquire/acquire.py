@@ -32,9 +32,12 @@ def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executa
         executable, match = _find_or_compile(lookup, timer, facts)
         if (match.bucket, match.recording) not in executable.recordings:
             executable.recordings.append((match.bucket, match.recording))
-        if executable.key in loaded or executable.is_promise:
+        if executable.is_promise:
+            facts["status"] = "missed"
             return executable, match, None
-        timer.settle(facts, executable.entry.compile_time)
+        timer.settle(facts, 0.0 if executable.key in loaded else executable.entry.compile_time)
+        if executable.key in loaded:
+            return executable, match, None
     outbox.send(request.config.cache, wait=False)
     return executable, match, outcome_of(timer, facts, executable.entry)
 

@@ -1,6 +1,7 @@
 """Which arguments that are no tensors have changed from call to call, and so are worth leaving loose."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ..arguments import tree
 from ..arguments.call import Call
@@ -58,7 +59,8 @@ class Changes:
 
     def _roles(self, call: Call, with_changes: bool) -> dict[str, str]:
         """An object in C is always taken for unread at first, since a forward that does read it cannot be skipped."""
-        roles, pending = {}, [*call.arguments]
+        roles: dict[str, str] = {}
+        pending = [*call.arguments]
         while pending:
             path, outline = pending.pop()
             if type(outline) is int or outline[0] == tree.AGAIN or outline[1] in _NEVER_LOOSE:
@@ -79,5 +81,6 @@ def _is_number(outline: tree.Outline) -> bool:
 
 def _is_native(outline: tree.Outline) -> bool:
     if outline[0] == tree.OPAQUE and not callable(outline[1].value):
-        return not natives.has_only_visible_state(type(outline[1].value))
+        kind: Any = type(outline[1].value)
+        return not natives.has_only_visible_state(kind)
     return outline[0] == tree.BOX and not natives.has_only_visible_state(outline[1]) and tree.stands_alone(outline)

@@ -3,6 +3,7 @@
 import base64
 import ctypes
 import functools
+import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -45,6 +46,8 @@ class Executable:
             None if returns == [*range(self._output_count - bool(self._faults))][: len(returns)] else returns
         )
         self._libraries: dict[str, Callable[[list[Tensor]], list[Tensor]]] = {}
+        if details.recurs:
+            importlib.import_module("orchestrator.compat.recurrence")
         self.is_runnable = targets.rank(entry.target, host) is not None
         for role, name in details.libraries.items() if self.is_runnable else ():
             self._libraries[role] = _open(entry.folder / name, device)

@@ -25,7 +25,7 @@ def disguised(number: Any) -> Any:
 
 
 def undisguised(number: Any) -> Any:
-    return type(number).__base__(number.node)
+    return type(number).__bases__[0](number.node)
 
 
 def _disguise(symbolic: type, plain: type) -> type:

@@ -157,7 +157,7 @@ class Recorder(Interceptor):
         fake_args, fake_kwargs = replace((args, kwargs), Tensor, tracer.twin)
         mark, was_traced = tracer.mark(), function.short_name not in _RAW
         try:
-            fake: Any = tracer.picks.call(func, fake_args, fake_kwargs) if was_traced else None
+            fake: Any = tracer.call(func, fake_args, fake_kwargs) if was_traced else None
         except Exception as error:
             if not constant or tracer.drew_since(mark) or isinstance(error, Untraceable):
                 raise

@@ -108,7 +108,9 @@ def replay(forward: Forward, recording: Recording, free: Sequence[int]) -> tuple
     """The dry run, and the conditions on the free sizes under which it holds. Raises `Mismatch` or `Obstacle`."""
     assumptions = sizes.Assumptions(free)
     run = _replay(forward, recording, assumptions)
-    if free and any(origins.is_users(code) and bytecode.may_tell_free_sizes(code) for code in run.reach.entered.values()):
+    if free and any(
+        origins.is_users(code) and bytecode.may_tell_free_sizes(code) for code in run.reach.entered.values()
+    ):
         try:
             _replay(forward, recording, sizes.Assumptions(free, plain=True))
         except Mismatch as mismatch:

@@ -84,7 +84,7 @@ class FreeFloat:
         return self.holds("{} != 0")
 
     def __neg__(self) -> Any:
-        return self * -1.0
+        return self._compute(-1.0, "mul", is_reflected=False)
 
     def __abs__(self) -> "FreeFloat":
         return FreeFloat(f"abs({self.text})", None if self.tensor is None else self.tensor.abs(), self._owner)
@@ -131,7 +131,7 @@ class FreeFloat:
     def _with_plain_value(self, *others: Any, name: str, is_reflected: bool = False) -> Any:
         if any(isinstance(other, Tensor) for other in others):
             return NotImplemented  # Python then asks the tensor, which makes it a torch call.
-        others = tuple(float(other) if isinstance(other, (FreeFloat, *SYMBOLIC)) else other for other in others)
+        others = tuple(float(other) if type(other) in (FreeFloat, *SYMBOLIC) else other for other in others)
         return getattr(self.fixed(), f"__{'r' * is_reflected}{name}__")(*others)
 
 

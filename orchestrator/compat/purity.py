@@ -167,6 +167,11 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that has made a node of autograd's graph."""
+    return node._forward_cls
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """It rises with each change in place."""
     return 0 if tensor.is_inference() else tensor._version

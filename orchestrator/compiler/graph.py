@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat import private
+from ..compat import private, recurrence  # noqa: F401 (A graph may name its operators.)
 from ..notation import evaluate
 
 

@@ -152,7 +152,7 @@ def make_binding(executable: Executable, match: Match, known: Iterable[Snapshot]
         # The executable makes its own copy of a table that the forward assigns, and would miss a change to the model's.
         for constant in tensors_in([write.new for write in run.writes]):
             notes.note_reading(functools.partial(purity.version_of, constant))
-        if request.device.type == "cuda":
+        if match.request.device.type == "cuda":
             notes.note_reading(cuda.precision)
         snapshots.append(Snapshot(notes))
     snapshots[0] = next((other for other in known if other.can_stand_for(snapshots[0])), snapshots[0])

@@ -98,7 +98,9 @@ def may_write(code: CodeType) -> bool:
 def may_tell_free_sizes(code: CodeType) -> bool:
     """Whether it may ask what a free size cannot answer as an int would. `isinstance(size, int)` it can."""
     names = code.co_names
-    return "SymInt" in names or ("type" in names and ("int" in names or "float" in names) and "type" in globals_used(code))
+    return "SymInt" in names or (
+        "type" in names and ("int" in names or "float" in names) and "type" in globals_used(code)
+    )
 
 
 def may_catch(code: CodeType) -> bool:

@@ -312,3 +312,13 @@ def test_weights_are_freed_once_the_model_is_closed_and_dropped():
         del model, fast
         gc.collect()
         assert not any(weight() is not None for weight in weights)
+
+
+def test_dropout_between_the_layers_of_an_lstm_draws_eagers_masks():
+    model, x = nn.LSTM(4, 3, num_layers=2, dropout=0.5, batch_first=True), torch.randn(2, 5, 4)
+    found = []
+    for module in (orchestrator.compile(model, fullgraph=True), model):
+        torch.manual_seed(1)
+        y, (last, cell) = module(x)
+        found.append((y, last, cell, torch.autograd.grad(y.sum(), [*model.parameters()])))
+    assert_same(*found)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.models import Lambda, check, checked, mlp, statuses
+from support.models import Lambda, assert_same, check, checked, mlp, statuses
 from torch import nn
 
 import orchestrator
@@ -150,3 +150,30 @@ def test_ever_new_shapes_bring_advice_and_bounded_memory(caplog, monkeypatch):
     assert caplog.text.count("dynamic={'args[0]': {0: 'batch'}}") == 1
     mapped = Path("/proc/self/maps").read_text()
     assert sum(f"/{outcome.path.split('/')[-1]}" in mapped for outcome in fast.outcomes) == 3
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_gru_and_an_rnn_take_any_length_and_restart_without_a_trace(inference, has_gradients):
+    def forward(self, x):
+        y, last = self.gru(x)
+        return self.rnn(y.transpose(0, 1))[0], last
+
+    gru = nn.GRU(4, 3, num_layers=2, bidirectional=True, batch_first=True, dropout=0.5)
+    model = Lambda(forward, gru=gru, rnn=nn.RNN(6, 2, bias=False, nonlinearity="relu")).train(has_gradients)
+
+    def results(module, x):
+        torch.manual_seed(1)
+        y, last = module(x)
+        return (
+            y,
+            y.stride(),
+            last,
+            has_gradients and torch.autograd.grad(y.sum() + last.square().sum(), [*model.parameters()]),
+        )
+
+    with torch.set_grad_enabled(has_gradients):
+        for lengths in ((5, 3 if has_gradients else 1), (2, 40)):
+            fast = orchestrator.compile(model, dynamic={"args": {1: "length"}})
+            for x in (torch.randn(2, length, 4) for length in lengths):
+                assert_same(results(fast, x), results(model, x))
+    assert (len(inference.events("compile")), len(inference.events("trace"))) == (1, 1)

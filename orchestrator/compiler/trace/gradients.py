@@ -11,6 +11,7 @@ from torch import Tensor
 from ...compat import private, purity
 from ...compat.tracing import storage_of
 from ..graph import Graph
+from . import recurrent
 from .tracer import Tracer, Untraceable
 
 
@@ -101,7 +102,7 @@ def _leaves(tracer: Tracer, output: Tensor) -> list[Tensor]:
     """The leaves of the autograd graph. A weight that is handed straight to a `Function` is there as itself."""
     leaves = [] if output.grad_fn else [output]
     for node in _nodes(output):
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+        if isinstance(node, torch.autograd.function.BackwardCFunction) and not recurrent.is_ours(node):
             tracer.doubt = "replay cannot see a hand-written backward"
         if hasattr(node, "variable"):
             if purity.has_gradient_hooks(node.variable) and not tracer.is_fake(node.variable):

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...compat import private, tracing
+from ...compat import private, recurrence, tracing
 from ...compat.operators import DispatchMode
 from ...compat.tracing import storage_of
 from ...notation import name_of
 from ..graph import Graph, Input, Operation, encode_constant, flatten
 from ..symbols import Symbols
-from . import checkpoints, operators
+from . import checkpoints, operators, recurrent
 from .picks import Picks
 from .value_checks import ValueChecks
 
@@ -64,7 +64,7 @@ class Tracer(DispatchMode):
         self._strided: set[int] = set()  # Storages that `as_strided` may read past a tensor's own elements.
         self._draws = 0  # The operations so far that draw random numbers.
         self._default_dtype = torch.get_default_dtype()
-        self._inside = False
+        self._inside = self._recurs = False
         self._contexts: list[contextlib.ExitStack] = []
 
     def start(self) -> None:
@@ -205,6 +205,12 @@ class Tracer(DispatchMode):
             self.emit(aten.copy_.default, self.twin(real), self.spell_out(real))
         self._writes.pop()
 
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """One of the forward's torch calls, on fake tensors."""
+        if recurrent.is_stack(function, args):
+            return recurrent.layer_by_layer(function, args)
+        return self.picks.call(function, args, kwargs)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_accounted_for = self._inside
@@ -252,7 +258,8 @@ class Tracer(DispatchMode):
                 self._require_own(item.device)
             names.append(self.name_of(self._bind(item, f"t{len(self._fakes)}")) if is_new else None)
         declaration = ""
-        if operator.namespace != "aten":
+        self._recurs |= operator.namespace == recurrence.NAMESPACE
+        if operator.namespace not in ("aten", recurrence.NAMESPACE):
             results = [(item.dtype, *self.layout_of(item)) for item in flatten(result) if isinstance(item, Tensor)]
             declaration = f"{tracing.schema_of(operator)} {operator.tags} {results}"
         self._operations.append(Operation(str(operator), *encoded, names, 0 if draws else self.checkpoint, declaration))
@@ -270,6 +277,7 @@ class Tracer(DispatchMode):
         shared = dict(owners)
         storages = [shared.setdefault(storage_of(self._fakes[name]), name) for name in outputs]
         exposed = {*written, *names, *storages, *map(owners.get, self._strided)}
+        extras = extras | ({"recurs": True} if self._recurs else {})
         extras = extras | ({"asserts_faults": True} if self.faults.can_wait() else {})
         return Graph(
             inputs=inputs,
