@@ -51,7 +51,7 @@ def call_with_tensors(make: Make, known: Function, function: Any, args: Sequence
         dtype = torch.result_type(tensor, 1.0)
         if name in _SCALING and dtype.itemsize == 2 and tensor.dim() and _fits(number, torch.float32):
             # Eager does not round the factor to 16 bits first, and a library does so unless the factor has an axis.
-            device = make(Tensor.device.__get__, tensor)  # type: ignore[attr-defined]
+            device = make(Tensor.device.__get__, tensor)
             factor = make(Tensor.to, make(Tensor.view, number.tensor, 1), device, torch.float32)
             return make(Tensor.to, make(function, *(factor if each is number else each for each in args)), dtype)
     elif name in _WITH_VALUES and (name != "setitem" or type(args[2]) is FreeFloat):

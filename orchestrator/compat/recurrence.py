@@ -16,7 +16,7 @@ with essential():
     _without_exclusion = torch._C._SetExcludeDispatchKeyGuard
 
 NAMESPACE = "orchestrate"
-_library = torch.library.Library(NAMESPACE, "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library(NAMESPACE, "DEF")
 _ARGUMENTS = "Tensor[] tensors, str kind, bool has_biases, bool bidirectional"
 """The tensors are the input, with time first, then the first states, then the weights."""
 
@@ -55,6 +55,6 @@ for _name, _schema, _real, _fake in (
     ("recur", f"({_ARGUMENTS}) -> Tensor[]", _layer, _fake_layer),
     ("recur_backward", f"(Tensor[] given, {_ARGUMENTS}) -> Tensor[]", _gradients, _fake_gradients),
 ):
-    _library.define(_name + _schema)  # type: ignore[no-untyped-call]
-    _library.impl(_name, _real, "CPU")  # type: ignore[no-untyped-call]
-    _library.impl(_name, _fake, "Meta")  # type: ignore[no-untyped-call]
+    _library.define(_name + _schema)
+    _library.impl(_name, _real, "CPU")
+    _library.impl(_name, _fake, "Meta")
