@@ -144,6 +144,8 @@ class Request(Forward):
             "default dtype": name_of(torch.get_default_dtype()),
             "deterministic algorithms": str(torch.are_deterministic_algorithms_enabled()),
         }
+        if self.entry == "past hooks":
+            parts["its own hooks"] = "left out"
         if self.mode != "inference":  # Placeholders need no gradients, so replay would not meet these.
             hooked = [
                 name for name, module in modules.items() if any(map(vars(module).get, private.BACKWARD_HOOK_TABLES))

@@ -51,8 +51,8 @@ def explain(fast: CompiledForward) -> Explanation:
     order = {id(module): index for index, module in enumerate(split.root.engine.model.modules())}
     children = [part for identity, part in sorted(split.parts.items(), key=lambda item: order.get(item[0], 0))]
     root = _report(split.root)
-    if root.status == "plain":
-        share = sum(part.seconds for part in children) / split.seconds if split.seconds > 0 else 0.0
+    if split.root.fallbacks:
+        share = sum(part.seconds for part in (split.root, *children)) / split.seconds if split.seconds > 0 else 0.0
     else:  # Any children were called by one of the model's other methods.
         share = float(any(part.engine.has_bindings() for part in (split.root, *children)) and root.status != "pending")
     return Explanation(
@@ -68,7 +68,9 @@ def _report(part: Part) -> PartReport:
         notes += [details.check] * bool(details.check)
         notes += [f"built with caution: {details.caution}"] * (details.caution not in ("", "none"))
     status: Literal["compiled", "pending", "plain", "not called"] = "plain" if part.fallbacks else "not called"
-    if bindings and not part.fallbacks:
+    if part.has_only_plain_hooks():
+        notes.insert(0, "its hooks run plainly")
+    if bindings and (not part.fallbacks or part.has_only_plain_hooks()):
         status = "pending" if any(each.is_promise for each in executables.values()) else "compiled"
     reasons = [*dict.fromkeys(fallback.reason for fallback in part.fallbacks.values())]
     return PartReport(

@@ -61,7 +61,7 @@ class _Forward(property):
     """On the class this gives the model's own function, whose signature transformers' `Trainer` reads."""
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return owner.__bases__[-1].forward if instance is None else super().__get__(instance, owner)
+        return _plain_class(owner).forward if instance is None else super().__get__(instance, owner)
 
 
 class CompiledModule(CompiledForward, nn.Module):
@@ -78,7 +78,7 @@ class CompiledModule(CompiledForward, nn.Module):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(self)(...)`, as in a slice of a Sequential, makes a plain model."""
-        return cls.__bases__[-1](*args, **kwargs)
+        return _plain_class(cls)(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._orchestrate_call(args, kwargs, "call")
@@ -100,6 +100,15 @@ class CompiledModule(CompiledForward, nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return wrap, (self._engine.model, self._engine.config)
+
+
+def _plain_class(kind: type) -> Any:
+    """The model's class, even if a library such as FSDP has derived one of its own from the compiled module's."""
+    return _own_class(kind).__bases__[-1]
+
+
+def _own_class(kind: type) -> type:
+    return next((base for base in kind.__mro__ if vars(base).get("__slots__") is _SLOTS), kind)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -140,7 +149,9 @@ def _own_methods(kind: type) -> set[str]:
 def _with_parts(kind: type, name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(kind, name))
     def routed(self: Any, *args: Any, **kwargs: Any) -> Any:
-        method = getattr(super(type(self), self), name)  # It is looked up anew, since the class may be patched.
+        method = getattr(
+            super(_own_class(type(self)), self), name
+        )  # It is looked up anew, since the class may be patched.
         return self._orchestrate_split.call_with_parts(method, args, kwargs)
 
     return routed

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from ..api.update import Update
 
 
-Entry = Literal["call", "hooks", "forward"]
-"""Where a call enters a module: at its class's `__call__`, past that but before its hooks, or at `forward` itself."""
+Entry = Literal["call", "hooks", "forward", "past hooks"]
+"""Where a call enters a module: at its class's `__call__`, past that but before its hooks, or at `forward` itself,
+either because that is what was called or because the hooks run plainly around it."""
 
 
 class Forward:
@@ -53,6 +54,12 @@ class Forward:
 
 def way_in(model: nn.Module, entry: Entry) -> Callable[..., Any]:
     return model if entry == "call" else children.past_the_router(model) if entry == "hooks" else model.forward
+
+
+def can_leave_hooks_out(model: nn.Module, entry: Entry) -> bool:
+    """Whether the hooks can run plainly around an executable for the forward alone, as those of FSDP must."""
+    comes_to_hooks = entry == "hooks" or (entry == "call" and type(model).__call__ is nn.Module.__call__)
+    return comes_to_hooks and children.has_only_forward_hooks(model)
 
 
 def line_of(model: nn.Module) -> str:

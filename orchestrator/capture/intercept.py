@@ -130,6 +130,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         interrupts.deliver()
+        if any(map(_computes_in_python, types)):
+            return NotImplemented  # Torch then asks that class, whose own torch calls come here.
         function = _identify(func)
         kwargs = kwargs or {}
         if self.stand_ins:
@@ -359,6 +361,13 @@ def replace(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
     if type(value) is slice:
         return slice(*replace([value.start, value.stop, value.step], kinds, change))
     return {key: replace(item, kinds, change) for key, item in value.items()} if type(value) is dict else value
+
+
+@functools.lru_cache(maxsize=256)
+def _computes_in_python(kind: Any) -> bool:
+    """Whether it is a class of tensors that answers torch calls by making others, as a quantized weight does."""
+    code = getattr(kind.__torch_function__, "__code__", None)
+    return issubclass(kind, Tensor) and code is not None and origins.is_users(code)
 
 
 def _modes(name: str) -> str:

@@ -245,7 +245,7 @@ class Recorder(Interceptor):
         if "gradients" in self.graph.extras:
             gradients.require_no_views_of_inputs(self.graph)
             # The Python around a child may well ask for such a gradient, and its user has not asked for an executable.
-            if self.forward.entry == "hooks" and self.graph.extras["inner"]:
+            if self.forward.entry in ("hooks", "past hooks") and self.graph.extras["inner"]:
                 raise Untraceable("one of its outputs is computed from another, and a gradient may be wanted of that")
         for index in self.graph.exposed:
             position = index - len(self.inputs)

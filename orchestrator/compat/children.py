@@ -5,6 +5,7 @@ hooks. `Module.compile` sets it on an instance. The first split model gives the 
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,10 @@ from .releases import essential
 with essential():
     _dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
     _hooks_on_saved_tensors = torch._C._autograd._top_saved_tensors_default_hooks
+    _GLOBAL_HOOKS = [
+        getattr(nn.modules.module, f"_global_{kind}_hooks")
+        for kind in ("forward", "forward_pre", "backward", "backward_pre")
+    ]
 
 Router = Callable[[nn.Module], Callable[..., Any] | None]
 """Gives what to call for a module, or None to call it as usual."""
@@ -53,6 +58,33 @@ def call_routed(router: Router | None, function: Callable[..., Any], args: Any, 
 def past_the_router(module: nn.Module) -> Callable[..., Any]:
     """What a router gives in order to run the module's own hooks and forward after all."""
     return module._call_impl
+
+
+def has_only_forward_hooks(module: nn.Module) -> bool:
+    """Whether it has hooks of its own around its forward, and no others."""
+    has_others = module._backward_hooks or module._backward_pre_hooks or any(_GLOBAL_HOOKS)
+    return bool(module._forward_hooks or module._forward_pre_hooks) and not has_others
+
+
+def hooks_around(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """What runs the hooks of a module that `has_only_forward_hooks`, around `forward` in place of its own."""
+    return functools.partial(nn.Module._call_impl, _WithForward(module, forward))  # type: ignore[arg-type]
+
+
+class _WithForward:
+    """To torch's code that runs hooks, this is the module. The hooks themselves are given the real one."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        self._module, self.forward = module, forward
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._module, name)
+        if name in ("_forward_hooks", "_forward_pre_hooks"):
+            return {key: functools.partial(self._call_hook, hook) for key, hook in found.items()}
+        return found
+
+    def _call_hook(self, hook: Callable[..., Any], stand_in: Any, *rest: Any) -> Any:
+        return hook(self._module, *rest)
 
 
 def will_be_recomputed() -> bool:

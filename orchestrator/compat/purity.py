@@ -120,6 +120,8 @@ def is_switch(value: Any) -> bool:
 def is_harmless_base(kind: type) -> bool:
     """Whether a native class of torch holds no state that could steer a model."""
     harmless = (torch._C.TensorBase, torch._C._FunctionBase, torch._C._LegacyVariableBase, *VALUE_TYPES)
+    if kind is torch._C.DisableTorchFunctionSubclass:  # The interceptor still sees each call that is made under it.
+        return True
     return kind in harmless or kind.__module__ == "torch.return_types" or type(kind).__name__ == "tensortype"
 
 

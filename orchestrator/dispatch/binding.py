@@ -14,6 +14,7 @@ from ..acquire.lookup import Match
 from ..arguments import layouts, tree
 from ..arguments.call import Call, Shape, sizes_in
 from ..capture.dry_run import Assignment
+from ..capture.forward import Entry
 from ..capture.intercept import tensors_in
 from ..compat import cuda, private, purity
 from ..errors import Unsupported, UnsupportedMode, UsageError
@@ -66,6 +67,7 @@ class Binding:
         self.is_free = bool(call.leaves.numbers) or any(type(size) is str for shape in plan.shapes for size in shape)
         self.listing: dict[str, Any] = {}
         """How an export recognises such a call."""
+        self.entry: Entry = "call"
         self.doubt: object = None
         """Why every process must trace the model to find this executable."""
         self._order, self._exact, self._orders = call.order, call.exact, call.orders
@@ -169,7 +171,7 @@ def make_binding(executable: Executable, match: Match, known: Iterable[Snapshot]
         run.writes,
     )
     binding = Binding(executable, call, plan, watch)
-    binding.listing, binding.doubt = match.request.listing(), match.recording.doubt
+    binding.listing, binding.entry, binding.doubt = match.request.listing(), match.request.entry, match.recording.doubt
     return binding
 
 

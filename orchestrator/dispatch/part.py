@@ -63,6 +63,9 @@ class Part:
         self._calls += 1
         return self.call(args, kwargs, "hooks")
 
+    def past_hooks(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(args, kwargs, "past hooks")
+
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Any:
         engine = self.engine
         if is_dynamo_compiling():  # The caller's own torch.compile is tracing this call, and compiles it itself.
@@ -92,14 +95,19 @@ class Part:
         return self.run_wholly_plain(args, kwargs, entry)
 
     def prepare(
-        self, tensors: list[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, tensors: list[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry
     ) -> Outcome | Fallback | None:
-        """Acquire a child's executable as a call would, without running it."""
+        """Acquire the executable of a rehearsed call as a call would, without running it."""
         self._calls += 1
-        found = self._resolve(None, tensors, args, kwargs, "hooks", prepares=True)
+        found = self._resolve(None, tensors, args, kwargs, entry, prepares=True)
         if isinstance(found, Fallback):
-            self.keep(found, args, kwargs, "hooks")
+            self.keep(found, args, kwargs, entry)
         return self.engine.holdings.outcome_of(found.executable) if isinstance(found, Binding) else found
+
+    def has_only_plain_hooks(self) -> bool:
+        """Whether its forward is compiled, inside hooks that run plainly."""
+        is_forward_plain = any(entry == "past hooks" for entry, *_ in self.fallbacks)
+        return not is_forward_plain and any(binding.entry == "past hooks" for binding in self.engine.bindings())
 
     def run_wholly_plain(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry) -> Any:
         return children.call_routed(None, self.engine.plain, (args, kwargs, entry), {})

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..arguments import tree
 from ..arguments.call import build_arguments, outline_arguments
+from ..capture.forward import Entry, can_leave_hooks_out, way_in
 from ..compat import children
 from ..errors import CompileError
 from ..guards.rehearsal import rehearsing
@@ -21,9 +22,10 @@ if TYPE_CHECKING:
 
 
 class _ChildCall(NamedTuple):
-    """One call of a child during the rehearsal."""
+    """One call during the rehearsal: of a child, or of a forward inside its hooks."""
 
     part: Part
+    entry: Entry
     outline: tree.Outline
     tensors: list[Tensor]
     has_gradients: bool
@@ -48,11 +50,7 @@ def prepare_parts(split: "Split", fallback: Fallback, args: Sequence[Any], kwarg
 def _rehearse(split: "Split", args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[_ChildCall]:
     open_calls: list[list[_ChildCall]] = [[]]
 
-    def route(module: nn.Module) -> Callable[..., Any] | None:
-        part = split.part_for(module)
-        if not part or children.will_be_recomputed():
-            return None
-
+    def noting(part: Part, entry: Entry) -> Callable[..., Any]:
         def note(*args: Any, **kwargs: Any) -> Any:
             outline, leaves = outline_arguments(args, kwargs)
             kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
@@ -60,18 +58,28 @@ def _rehearse(split: "Split", args: Sequence[Any], kwargs: Mapping[str, Any]) ->
             open_calls.append([])
             start = time.perf_counter()
             try:
-                return children.past_the_router(module)(*args, **kwargs)
+                return plain(part, entry)(*args, **kwargs)
             finally:
                 inner, seconds = open_calls.pop(), time.perf_counter() - start
-                open_calls[-1].append(_ChildCall(part, outline, leaves.tensors, *modes, inner, seconds))
+                open_calls[-1].append(_ChildCall(part, entry, outline, leaves.tensors, *modes, inner, seconds))
 
         return note
+
+    def plain(part: Part, entry: Entry) -> Callable[..., Any]:
+        module = part.engine.model
+        if can_leave_hooks_out(module, entry):
+            return children.hooks_around(module, noting(part, "past hooks"))
+        return way_in(module, entry)
+
+    def route(module: nn.Module) -> Callable[..., Any] | None:
+        part = split.part_for(module)
+        return noting(part, "hooks") if part and not children.will_be_recomputed() else None
 
     outline, leaves = outline_arguments(args, kwargs)
     copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in leaves.tensors]
     model, start = split.root.engine.model, time.perf_counter()
     with children.plainly(), rehearsing(model):
-        children.call_routed(route, model, *build_arguments(outline, copies)[:2])
+        children.call_routed(route, plain(split.root, "call"), *build_arguments(outline, copies)[:2])
     split.seconds += time.perf_counter() - start
     return open_calls[0]
 
@@ -84,7 +92,7 @@ def _prepare(calls: list[_ChildCall]) -> list[Outcome]:
         with torch.set_grad_enabled(call.has_gradients), contextlib.ExitStack() as stack:
             for kind in {"cpu", *call.autocast}:
                 stack.enter_context(torch.autocast(kind, call.autocast.get(kind), enabled=kind in call.autocast))
-            found = part.prepare(call.tensors, args, kwargs)
+            found = part.prepare(call.tensors, args, kwargs, call.entry)
         if isinstance(found, Outcome):
             outcomes.append(found)
             part.seconds += call.seconds

@@ -1,8 +1,8 @@
 """A compiled model, as the tree of its parts.
 
 A forward that is wholly understood is one executable. Any other runs plainly, on every call, and each module that it
-calls is judged in the same way. That one mechanism serves branches on values, side effects, hidden state, tensors that
-no executable can take, and builds that fail.
+calls is judged in the same way, as is the forward itself without its hooks. That one mechanism serves branches on
+values, side effects, hidden state, FSDP, tensors that no executable can take, and builds that fail.
 """
 
 import atexit
@@ -16,7 +16,7 @@ from torch import nn
 
 from .. import settings
 from ..acquire.request import Config
-from ..capture.forward import Entry
+from ..capture.forward import Entry, can_leave_hooks_out, way_in
 from ..compat import children
 from ..errors import CompileError, CompilerMissing, Unsupported
 from ..outcome import Outcome
@@ -43,11 +43,13 @@ class Split:
         self, part: Part, fallback: Fallback, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry
     ) -> Any:
         router = self._route if fallback.tries_children and not children.must_be_plain() else None
-        start = time.perf_counter()
+        model, start = part.engine.model, time.perf_counter()
+        leaves_hooks_out = router and can_leave_hooks_out(model, entry)
+        plain = children.hooks_around(model, part.past_hooks) if leaves_hooks_out else way_in(model, entry)
         try:
-            result = children.call_routed(router, part.engine.plain, (args, kwargs, entry), {})
+            result = children.call_routed(router, plain, args, kwargs)
         finally:
-            if part is self.root:
+            if part is self.root and entry != "past hooks":
                 self.seconds += time.perf_counter() - start
         part.keep(fallback, args, kwargs, entry)
         if part is self.root and not self._has_warned:

@@ -24,7 +24,7 @@ def export(split: Split, destination: archive.File, weights: bool = True) -> Non
     Without `weights`, what `state_dict()` has is left out, and is given to `load` instead.
     """
     engine = split.root.engine
-    bindings = [binding for binding in engine.bindings() if _is_for_inference(binding) and _is_current(binding)]
+    bindings = [binding for binding in engine.bindings() if _is_whole_inference(binding) and _is_current(binding)]
     if not bindings:
         for fallback in split.root.fallbacks.values():
             raise CompileError(f"an export needs one graph, but {fallback.reason}")
@@ -74,8 +74,9 @@ def _is_current(binding: Binding) -> bool:
     return any(torch.inference_mode(is_on)(binding.is_current)() for is_on in (False, True))
 
 
-def _is_for_inference(binding: Binding) -> bool:
-    return not binding.executable.is_promise and not binding.executable.details.gradients
+def _is_whole_inference(binding: Binding) -> bool:
+    executable = binding.executable
+    return binding.entry != "past hooks" and not executable.is_promise and not executable.details.gradients
 
 
 def _entry(binding: Binding) -> Entry:

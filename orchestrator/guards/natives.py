@@ -111,14 +111,18 @@ def is_pure_class(kind: Any) -> bool:
     return kind.__module__ in _PURE_CLASS_MODULES and not is_python_class(kind) and kind.__name__ != "memmap"
 
 
+def owner_of(function: Any) -> Any:
+    """The object of a built-in method. None for a function, though Python gives one its module, and pybind a record."""
+    owner = function.__self__
+    return (
+        None if isinstance(owner, ModuleType) or type(owner).__name__.startswith(("PyCapsule", "pybind11")) else owner
+    )
+
+
 def is_pure_function(function: Any) -> bool:
     """Whether a built-in function, or a built-in method with its object, only computes from what it is given."""
-    owner, name = function.__self__, function.__name__
-    if (
-        owner is not None
-        and not isinstance(owner, ModuleType)
-        and not type(owner).__name__.startswith(("PyCapsule", "pybind11"))
-    ):
+    owner, name = owner_of(function), function.__name__
+    if owner is not None:
         kind: Any = type(owner)
         is_visible = is_pure_class(owner) if isinstance(owner, type) else has_only_visible_state(kind)
         return (is_visible and name not in WRITERS) or purity.is_pure_native(function)

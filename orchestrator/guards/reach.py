@@ -198,13 +198,13 @@ class Reach:
         if purity.is_switch(value) or (issubclass(kind, defaultdict) and value.default_factory):
             return value  # Even a read of a defaultdict may add to it.
         if issubclass(kind, Tensor):
-            self._note_attributes(value, [*vars(value)], with_class=False)
+            self._note_attributes(value, [*vars(value)], with_class=not _is_torchs(kind))
         elif issubclass(kind, nn.Module):
             return self._note_module(value)
         elif kind is FunctionType:
             return self._await_function(value)
         elif kind is BuiltinFunctionType:
-            return self._visit(value.__self__) if natives.is_pure_function(value) else value
+            return self._visit(natives.owner_of(value)) if natives.is_pure_function(value) else value
         elif issubclass(kind, type):
             self._note_class(value)
             return None if natives.is_pure_class(value) else value
@@ -298,7 +298,11 @@ class Reach:
             self._visit(type(owner))
 
     def _note_class(self, kind: Any) -> None:
-        if natives.is_python_class(kind) and not issubclass(kind, Tensor) and not natives.is_machinery(kind):
+        if (
+            natives.is_python_class(kind)
+            and not (issubclass(kind, Tensor) and _is_torchs(kind))
+            and not natives.is_machinery(kind)
+        ):
             namespace = vars(kind)
             self.notes.classes[id(namespace)] = namespace
             self._note_namespace(namespace)
@@ -365,6 +369,10 @@ class Reach:
         else:
             self.notes.fields.append((owner, field, value))
         return value
+
+
+def _is_torchs(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == "torch"
 
 
 def _value_of(variable: contextvars.ContextVar[Any]) -> Any:

@@ -68,6 +68,13 @@ def test_replicas_share_one_compile_follow_eager_and_need_not_hit_together(orche
     orchestrate.assert_compiled(2)
 
 
+def test_inside_or_outside_ddp_and_fsdp_the_ranks_train_as_eager_does_and_share_each_compile(orchestrate):
+    for _, *errors in torchrun(Path(__file__).parents[1] / "support" / "sharded.py"):
+        assert len(errors) == 4
+        assert max(errors) < 1e-5
+    orchestrate.assert_compiled(2)  # The whole model, and one block.
+
+
 def test_the_timing_assertion_passes(orchestrate):
     """This session's fixture comes from the installed plugin, as it would in the example's own."""
     runpy.run_path(EXAMPLES / "test_timing.py")["test_four_ranks_share_one_compile"](orchestrate)

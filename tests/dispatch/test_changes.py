@@ -228,3 +228,26 @@ def test_a_miss_shows_both_shapes(inference):
     with pytest.raises(orchestrator.CacheMiss) as raised:
         orchestrator.compile(model, on_miss="error")(torch.ones(2, 4))
     assert raised.value.reason == f"entry {key[:6]}: input `input`: cached (1, 4), got (2, 4)"
+
+
+class Quantized(torch.Tensor):
+    """A weight that answers `linear` from tensors that it holds, as torchao's do."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is nn.functional.linear:
+            x, weight = args
+            return x @ weight.codes.t().to(weight.dtype) * weight.scale
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+def test_a_weight_of_a_class_that_computes_in_python_is_compiled_and_guarded():
+    weight, x = torch.empty(3, 4).as_subclass(Quantized), torch.randn(2, 4)
+    weight.codes, weight.scale = torch.randint(-127, 127, (3, 4), dtype=torch.int8), torch.rand(3) / 100
+    model = Lambda(lambda self, x: nn.functional.linear(x, self.weight), weight=weight)
+    fast = orchestrator.compile(model, fullgraph=True)
+    check(fast, model, x)
+    weight.scale = weight.scale * 2
+    check(fast, model, x)
+    assert statuses(fast) == ["compiled"]

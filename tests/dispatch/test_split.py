@@ -1,6 +1,7 @@
 """A forward that no executable can stand for runs plainly, and its children are compiled."""
 
 import dataclasses
+import io
 import os
 import pickle
 import threading
@@ -308,3 +309,17 @@ def test_torch_compile_inside_or_outside():
     model = around(branching)
     check(orchestrator.compile(torch.compile(model, backend="eager")), model, rows())
     check(torch.compile(orchestrator.compile(model), backend="eager"), model, rows())
+
+
+def test_hooks_that_must_run_go_around_a_compiled_forward_also_after_prepare_and_a_restart():
+    model, seen = around(lambda self, x: self.body(x)), []
+    model.register_forward_pre_hook(lambda module, args: seen.append(module) or (args[0] + 1,))
+    model.register_forward_hook(lambda module, args, kwargs, y: seen.append(y) or -y, with_kwargs=True)
+    orchestrator.compile(model).prepare(rows())
+    fast = orchestrator.compile(model, on_miss="error")
+    assert_same(fast(rows()), -model.body(rows() + 1))
+    assert seen[0] is model
+    assert_same(seen[1:], [model.body(rows() + 1)])
+    assert parts(fast) == {"": "compiled"}
+    with pytest.raises(orchestrator.CompileError, match="needs one graph"):
+        fast.export(io.BytesIO())
