@@ -55,7 +55,7 @@ def drafts(lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
 
 
 def _drafts_of(request: Request, lookup: Lookup) -> Iterator[tuple[Draft, DryRun, list[str]]]:
-    level = logging.WARNING if request.config.dynamic else logging.INFO  # Only axes that the user freed are news.
+    level = logging.WARNING if request.has_users_axes else logging.INFO
     for shapes, hints in _plans(request):
         free = request.call.symbols(shapes) or []
         try:

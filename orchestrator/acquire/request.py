@@ -96,6 +96,8 @@ class Request(Forward):
         layouts = [tensor.stride() for tensor in call.inputs if call.exact]
         self.exact_bucket = f"{self.recipe}/{digest([call.shapes, layouts])}"
         self.free_bucket = f"{self.recipe}/{digest('free')}"
+        self.has_users_axes = bool(config.dynamic)
+        """Only then is it worth a warning that an axis cannot be free."""
         self.changes = Changes(call)
         self.carried: list[str] = []
         """The numbers that a new executable should take as inputs."""

@@ -153,7 +153,7 @@ class Recorder(Interceptor):
             )
         if not private.forward_grad_is_on():
             tracer.check_function_arguments(given)
-        layouts = [*map(tracer.layout_of, given)]
+        layouts = [(twin, twin.shape, twin.stride()) for twin in map(tracer.twin, given)]
         fake_args, fake_kwargs = replace((args, kwargs), Tensor, tracer.twin)
         mark, was_traced = tracer.mark(), function.short_name not in _RAW
         try:
@@ -172,7 +172,8 @@ class Recorder(Interceptor):
             self._name_constants(result)
             self.steps.append(Step(text, [], RUN))
             return result
-        if layouts != [*map(tracer.layout_of, given)]:
+        # The old sizes are put into words only now, since the call may have shown that two of them are one.
+        if any(tracer.layout_of(twin) != tracer.in_words(shape, strides) for twin, shape, strides in layouts):
             self.doubt = f"it changes a tensor's shape in place, with {function.name}"
         originals = {id(tracer.twin(tensor)): tensor for tensor in given}
         result = replace(fake, Tensor, lambda tensor: originals.get(id(tensor), tensor))

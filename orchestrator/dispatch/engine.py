@@ -131,6 +131,7 @@ class Engine:
         """The binding, and the call in the form that it is for."""
         config = self.config._replace(dynamic=self.config.dynamic or self.infer_axes(call))
         request = Request(self.model, config, call, self.update, entry)
+        request.has_users_axes = bool(self.config.dynamic)
         request.also_free(self.holdings.axes_to_free(request))
         request.changes = self._changes.setdefault(request.recipe, request.changes)
         request.changes.note(call)

@@ -173,7 +173,10 @@ class Tracer(DispatchMode):
 
     def layout_of(self, tensor: Tensor) -> tuple[list[Any], list[Any]]:
         fake = self.twin(tensor)
-        return [*map(self.symbols.size, fake.shape)], [*map(self.symbols.size, fake.stride())]
+        return self.in_words(fake.shape, fake.stride())
+
+    def in_words(self, shape: Sequence[Any], strides: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return [*map(self.symbols.size, shape)], [*map(self.symbols.size, strides)]
 
     def name_of(self, fake: Tensor) -> str:
         return self._names[id(fake)]
