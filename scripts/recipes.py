@@ -1,6 +1,7 @@
 """The recipes of docs/recipes.md on tiny models, against eager: `python -m scripts.recipes`.
 
-It needs accelerate, diffusers, peft, sentence-transformers and timm, and fetches MiniLM from the Hub.
+The tests run those that need only transformers. The others need accelerate, diffusers, peft, sentence-transformers
+and timm, and one fetches MiniLM from the Hub.
 """
 
 import tempfile
@@ -33,10 +34,12 @@ def _sentence_transformers() -> Story:
 
 def _pipeline() -> Story:
     def extract(model: Any) -> Any:
-        extractor = hf.pipeline("feature-extraction", model=model, tokenizer=_MINILM, device="cpu")
+        extractor = hf.pipeline("feature-extraction", model=model, tokenizer=tokenizer, device="cpu")
         return [torch.tensor(features) for features in extractor(_SENTENCES)]
 
-    return hf.AutoModel.from_pretrained(_MINILM, num_hidden_layers=1), extract
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted({*" ".join(_SENTENCES).lower().split()})]
+    tokenizer = hf.BertTokenizer({word: index for index, word in enumerate(words)})
+    return hf.BertModel(hf.BertConfig(**_SIZES)).eval(), extract
 
 
 def _trainer() -> Story:

@@ -24,7 +24,7 @@ def command_for(stories: Mapping[str, Callable[[], Story]]) -> click.Command:
     @click.command()
     @click.argument("names", nargs=-1, type=click.Choice([*stories]))
     def main(names: list[str]) -> None:
-        """Compile each, compare it with eager, and count the traces of a second compiled module."""
+        """Compile each, compare it with eager, and check that a second compiled module traces nothing."""
         _tell({name: stories[name] for name in names or stories})
 
     return main
@@ -37,14 +37,14 @@ def _tell(stories: Mapping[str, Callable[[], Story]]) -> None:
         os.environ.setdefault("ORCHESTRATE_CACHE_DIR", folder)
         for name, make in stories.items():
             try:
-                print(f"{name}: {_compare(make)}\n", flush=True)
+                print(f"{name}: {compare(make)}\n", flush=True)
             except Exception:
                 failed.append(name)
                 print(f"{name}: FAILED\n{traceback.format_exc(-6)}", flush=True)
     sys.exit(bool(failed))
 
 
-def _compare(make: Callable[[], Story]) -> str:
+def compare(make: Callable[[], Story]) -> str:
     torch.manual_seed(0)
     model, use = make()
     expected, traces = use(copy.deepcopy(model)), []
@@ -52,4 +52,6 @@ def _compare(make: Callable[[], Story]) -> str:
         fast = orchestrator.compile(copy.deepcopy(model), on_miss=on_miss)
         torch.testing.assert_close(use(fast), expected, atol=1e-3, rtol=1e-3)
         traces.append(sum(event.phase == "trace" for event in read_events(Cache().logs)))
-    return f"equal; a restart makes {traces[1] - traces[0]} traces\n{orchestrator.explain(fast)}"
+    assert traces[0] == traces[1], f"a restart makes {traces[1] - traces[0]} traces"
+    assert fast.outcomes, "nothing is compiled"
+    return f"equal to eager, and a restart traces nothing\n{orchestrator.explain(fast)}"

@@ -25,10 +25,15 @@ class Generating(CompiledModule):
         finally:
             _generating.reset(token)
 
+    def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
+        """With a static cache on a GPU, transformers would put `torch.compile` around the forward."""
+        return False
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for value in kwargs.values() if _generating.get() else ():
-            if isinstance(value, cache_utils.DynamicCache):  # Its keyword differs between releases.
-                _drop_windows(value)
+        for value in kwargs.values() if _generating.get() else ():  # The cache's keyword differs between releases.
+            cache = value.self_attention_cache if isinstance(value, cache_utils.EncoderDecoderCache) else value
+            if isinstance(cache, cache_utils.DynamicCache):
+                _drop_windows(cache)
         return super().__call__(*args, **kwargs)
 
 
@@ -53,6 +58,8 @@ def _free_axes(call: Call) -> Dynamic:
             axes[name] = {0: "new"}
         elif name.endswith("attention_mask") and tensor.dim() == 2:
             axes[name] = {0: "batch", 1: name}
+        elif name == "attention_mask" and tensor.dim() == 4 and tensor.shape[2] == 1:  # A static cache's.
+            axes[name] = {0: "batch", 3: name}
         elif name.startswith("encoder_outputs"):
             axes[name] = {0: "batch", 1: "source"}
     return axes

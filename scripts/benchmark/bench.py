@@ -74,6 +74,10 @@ class Machine:
         launcher = ["unshare", "--map-root-user", "--net", "env", "HF_HUB_OFFLINE=1"]
         return _result(self._python("scripts.benchmark.trial", function, json.dumps(arguments), launcher=launcher))
 
+    def trial_under_run(self, function: str, **arguments: Any) -> Result:
+        launcher = [sys.executable, "-m", "orchestrator", "run", "--"]
+        return _result(self._python("scripts.benchmark.trial", function, json.dumps(arguments), launcher=launcher))
+
     def together(self, trials: Sequence[dict[str, Any]]) -> list[Result]:
         """Inference trials that start at one moment, once each has built its model."""
         processes = [self._start("infer", arguments | {"together": True}) for arguments in trials]

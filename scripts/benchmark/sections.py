@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.cache.store import Cache, digest
 
-from . import models, scheduling, speed
+from . import libraries, models, scheduling, speed
 from .bench import Machine, Result, Row, Settings, TrialFailed, medians
 
 _OURS, _COMPILE, _AOTI = "orchestrate", "torch.compile", "aoti"
@@ -126,7 +126,19 @@ def schedulers(settings: Settings) -> Iterator[Row]:
 _SPEED = (speed.calls, speed.generation, speed.training)
 SECTIONS = {
     section.__name__: section
-    for section in (*_SPEED, starts, split, restarts, next_model, depth, six, scale, schedulers)
+    for section in (
+        *_SPEED,
+        libraries.libraries,
+        starts,
+        split,
+        restarts,
+        libraries.unchanged_program,
+        next_model,
+        depth,
+        six,
+        scale,
+        schedulers,
+    )
 }
 
 

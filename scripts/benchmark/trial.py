@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import models, turns
+from . import libraries, models, turns
 from .turns import timed
 
 Result = dict[str, float]
@@ -186,5 +186,5 @@ def _median_time(call: Callable[[], Any]) -> float:
 
 
 if __name__ == "__main__":
-    _trials = {"fetch": models.fetch} | vars(turns) | globals()
+    _trials = {"fetch": models.fetch} | vars(libraries) | vars(turns) | globals()
     print(json.dumps(_trials[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -38,21 +38,25 @@ def calls(works: list[str], sides: list[str], rounds: int) -> Result:
     return result
 
 
-def tokens(model: str, dtype: str, rounds: int, count: int = 48) -> Result:
+def tokens(model: str, dtype: str, rounds: int) -> Result:
     """Tokens a second of `generate()`, and the gigabytes of weights that each token reads."""
+    module = models.pretrained("AutoModelForCausalLM", models.DECODERS[model]).to(getattr(torch, dtype))
+    size = sum(weight.nbytes for weight in module.parameters())
+    return generation_speeds(module, rounds) | {"gigabytes": size / 1e9}
+
+
+def generation_speeds(module: Any, rounds: int, count: int = 48) -> Result:
     import orchestrator
 
-    module: Any = models.pretrained("AutoModelForCausalLM", models.DECODERS[model]).to(getattr(torch, dtype))
     fast = orchestrator.compile(module)
     prompt = models.tokens(1, 16) | {"do_sample": False, "pad_token_id": 0}
     # In 16 bits a near tie can send two right runs different ways, so there only the first two steps are compared.
-    steps = count if dtype == "float32" else 2
+    steps = count if module.dtype == torch.float32 else 2
     found, expected = (side.generate(**prompt, min_new_tokens=steps, max_new_tokens=steps) for side in (fast, module))
     assert found.tolist() == expected.tolist()
     prompt |= {"min_new_tokens": count, "max_new_tokens": count}
     times = in_turns({"ours": lambda: fast.generate(**prompt), "eager": lambda: module.generate(**prompt)}, rounds)
-    size = sum(weight.nbytes for weight in module.parameters())
-    return {side: count / seconds for side, seconds in times.items()} | {"gigabytes": size / 1e9}
+    return {side: count / seconds for side, seconds in times.items()}
 
 
 def steps(model: str, sides: list[str], rounds: int) -> Result:
