@@ -141,13 +141,13 @@ class Interceptor(torch.overrides.TorchFunctionMode):
                 result = numbers.call_with_tensors(self._make, function, func, args, kwargs)
                 if result is not NotImplemented:
                     return result
-            args, kwargs = numbers.made_plain((args, kwargs))
+            args, kwargs = numbers.fixed((args, kwargs))
         return self._answer_call(function, func, args, kwargs)
 
     def _make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        from .numbers import made_plain
+        from .numbers import fixed
 
-        return self._answer_call(_identify(func), func, *made_plain((args, kwargs)))
+        return self._answer_call(_identify(func), func, *fixed((args, kwargs)))
 
     def _answer_call(self, function: Function, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if function.is_torchs and function.short_name in _READS:

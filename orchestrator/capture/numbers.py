@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments.disguises import DISGUISED, undisguised
 from .intercept import Function, replace
 from .stand_ins import FreeFloat
 
@@ -71,10 +70,9 @@ def call_with_tensors(make: Make, known: Function, function: Any, args: Sequence
     return make(function, *map(as_tensor, args), **{key: as_tensor(value) for key, value in kwargs.items()})
 
 
-def made_plain(arguments: Any) -> Any:
-    """With each free number as torch itself can take it."""
-    arguments = replace(arguments, FreeFloat, FreeFloat.fixed)
-    return replace(arguments, DISGUISED, undisguised)
+def fixed(arguments: Any) -> Any:
+    """With the present value of each free float, which ties the dry run to it."""
+    return replace(arguments, FreeFloat, FreeFloat.fixed)
 
 
 def _made(make: Make, position: int, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arguments.call import Shape
+from ..arguments.disguises import DISGUISED, disguised, undisguised
 from ..arguments.sizes import Assumptions
 from ..compat import cuda, private, purity
 from ..compat.tracing import DATA_DEPENDENT
@@ -137,7 +138,9 @@ class Recorder(Interceptor):
         return text
 
     def _read(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return func(*replace(args, Tensor, self._tracer.look_alike), **kwargs)
+        args, kwargs = replace((args, kwargs), DISGUISED, undisguised)
+        answer = func(*replace(args, Tensor, self._tracer.look_alike), **kwargs)
+        return replace(answer, torch.SymInt, disguised)
 
     def _step(self, function: Function, text: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tracer = self._tracer
@@ -154,7 +157,7 @@ class Recorder(Interceptor):
         if not private.forward_grad_is_on():
             tracer.check_function_arguments(given)
         layouts = [(twin, twin.shape, twin.stride()) for twin in map(tracer.twin, given)]
-        fake_args, fake_kwargs = replace((args, kwargs), Tensor, tracer.twin)
+        fake_args, fake_kwargs = replace(replace((args, kwargs), DISGUISED, undisguised), Tensor, tracer.twin)
         mark, was_traced = tracer.mark(), function.short_name not in _RAW
         try:
             fake: Any = tracer.call(func, fake_args, fake_kwargs) if was_traced else None

@@ -109,7 +109,11 @@ def test_a_model_that_fixes_an_axis_is_right_and_says_so(caplog):
 
 def test_a_model_that_asks_whether_a_size_is_an_int_is_told_yes(caplog):
     sweep(Lambda(lambda self, x: x + 1), [3])
-    sweep(Lambda(lambda self, x: x * 2 if isinstance(x.shape[0], int) else x + 1), [3, 4])
+    fast = sweep(
+        Lambda(lambda self, x: x * 2 if isinstance(x.shape[0] + 1, int) and x.shape[0] > 4 else x + 1), [3, 4, 5, 6]
+    )
+    assert statuses(fast) == ["loaded", "compiled"]
+    sweep(Lambda(lambda self, x: x * 2 if type(x.shape[0]) is int else x + 1), [3, 4])
     assert "treats a free size otherwise than an int" in caplog.text
 
 
@@ -147,7 +151,7 @@ def test_a_channels_last_input_keeps_its_layout_at_every_size():
 def test_ever_new_shapes_bring_advice_and_bounded_memory(caplog, monkeypatch):
     monkeypatch.setattr(holdings, "MAX_EXECUTABLES", 3)
     fast = sweep(Lambda(lambda self, x: x.t()), range(1, 10), dynamic=False)
-    assert caplog.text.count("dynamic={'args[0]': {0: 'batch'}}") == 1
+    assert caplog.text.count("the shape of `args[0]` keeps changing, and dynamic=False") == 1
     mapped = Path("/proc/self/maps").read_text()
     assert sum(f"/{outcome.path.split('/')[-1]}" in mapped for outcome in fast.outcomes) == 3
 

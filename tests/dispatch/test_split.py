@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import math
 import os
 import pickle
 import threading
@@ -252,8 +253,8 @@ def test_a_restart_traces_nothing_and_a_mended_forward_is_compiled_whole(inferen
 @shares_a_cache
 def test_a_child_that_needs_ever_more_executables_runs_plainly_past_the_bound(monkeypatch):
     monkeypatch.setattr(part, "MAX_EXECUTABLES_A_PART", 2)
-    scaled = around(lambda self, x, factor: self.body(x) * factor)
-    model = Lambda(lambda self, x: self.scaled(x, int(x[0, 0])), scaled=scaled)
+    scaled = around(lambda self, x, factor: self.body(x) * math.sqrt(factor))
+    model = Lambda(lambda self, x: self.scaled(x, float(x[0, 0])), scaled=scaled)
     fast = orchestrator.compile(model)
     for factor in (2, 3, 4, 5, 2, 6):
         check(fast, model, torch.full((3, 4), float(factor)))
