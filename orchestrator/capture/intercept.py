@@ -130,7 +130,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         interrupts.deliver()
-        if any(map(_computes_in_python, types)):
+        if any(map(_computes_in_python, types)) and private.subclasses_are_asked():
             return NotImplemented  # Torch then asks that class, whose own torch calls come here.
         function = _identify(func)
         kwargs = kwargs or {}

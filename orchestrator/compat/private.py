@@ -17,6 +17,7 @@ with essential():
     _guards: Any = torch._C._dynamo.guards
     autocast_is_on = torch._C._is_any_autocast_enabled
     without_function_modes = torch._C.DisableTorchFunction
+    subclasses_are_asked = torch._C._is_torch_function_enabled
     without_autocast = torch._C._DisableAutocast
     forward_grad_is_on = torch._C._is_fwd_grad_enabled
     function_mode_count = torch._C._len_torch_function_stack
