@@ -48,6 +48,7 @@ inline void AOTInductorModel::run_stages(
   std::vector<RAIIAtenTensorHandle> slots(*plan++);
   for (int slot = 0; slot < filled; ++slot) {
     slots[slot] = RAIIAtenTensorHandle(inputs[slot]);
+    inputs[slot] = nullptr;  // Newer releases of the runner free each handle that is still there after the call.
   }
   // A generated function takes over the handles that it is given, so a slot that is needed again gives a new one.
   auto take = [&](int slot) {
