@@ -1,7 +1,7 @@
 """The recipes of docs/recipes.md on tiny models, against eager: `python -m scripts.recipes`.
 
-The tests run those that need only transformers. The others need accelerate, diffusers, peft, sentence-transformers
-and timm, and one fetches MiniLM from the Hub.
+The tests run those that need only transformers. The others need accelerate, diffusers, peft, sentence-transformers,
+timm and torchao, and one fetches MiniLM from the Hub.
 """
 
 import tempfile
@@ -78,6 +78,14 @@ def _peft() -> Story:
     return peft.get_peft_model(hf.LlamaForCausalLM(hf.LlamaConfig(**_SIZES)), adapter).eval(), _generating()
 
 
+def _torchao() -> Story:
+    from torchao import quantization
+
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**_SIZES)).eval()
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    return model, _generating()
+
+
 def _timm() -> Story:
     import timm
 
@@ -101,7 +109,17 @@ def _diffusers() -> Story:
     return diffusers.UNet2DModel(8, layers_per_block=1, norm_num_groups=2, **blocks).eval(), denoise
 
 
-_RECIPES = (_sentence_transformers, _pipeline, _trainer, _encoder_decoder, _static_cache, _peft, _timm, _diffusers)
+_RECIPES = (
+    _sentence_transformers,
+    _pipeline,
+    _trainer,
+    _encoder_decoder,
+    _static_cache,
+    _peft,
+    _torchao,
+    _timm,
+    _diffusers,
+)
 STORIES = {recipe.__name__[1:].replace("_", "-"): recipe for recipe in _RECIPES}
 
 

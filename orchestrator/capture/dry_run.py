@@ -22,7 +22,7 @@ from ..errors import Obstacle
 from ..guards import natives
 from ..guards.effects import Barrier, Halt, Write
 from ..guards.reach import AN_ARGUMENT, Reach
-from ..guards.snapshot import ABSENT
+from ..guards.snapshot import ABSENT, Notes
 from . import interrupts
 from .forward import Forward
 from .intercept import Interceptor, tensors_in
@@ -49,6 +49,7 @@ class DryRun(NamedTuple):
     assignments: list[Assignment]
     writes: list[Write]
     """The constants that the forward assigns, such as a table that it builds on first use."""
+    read_in_backward: Notes
     reach_after_writes: Reach | None = None
     """What a second call reads, which does the same."""
 
@@ -107,7 +108,7 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         updates = [(index, leaves.outline_box(boxes[index])) for index in changed]
         outline = leaves.outline(result)
         assignments = [Assignment(*each[:3], leaves.outline(each.new)) for each in barrier.release_buffers()]
-        barrier.is_in_backward = True
+        barrier.begin_backward()
         with barrier.following():  # A hand-written backward runs in here.
             interceptor.finish(leaves.tensors, forward.update.loss_of(result) if forward.update else None)
     except Exception:
@@ -122,7 +123,8 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
     if polluted:
         raise Halt(None, f"it keeps a computed tensor in the cache of `{polluted}`, which an executable cannot repeat")
     reach.note_caches()
-    return DryRun(interceptor, reach, outline, updates, assignments, [w for w in writes if w.changes_anything()])
+    writes = [write for write in writes if write.changes_anything()]
+    return DryRun(interceptor, reach, outline, updates, assignments, writes, barrier.read_in_backward)
 
 
 def _require_same_settings(reach: Reach, context: contextvars.Context, modes: Any) -> None:

@@ -48,6 +48,8 @@ class Watch(NamedTuple):
     arguments: ArgumentGuard = ArgumentGuard()
     codes: Sequence[CodeType] = ()
     """The user's functions that the forward ran."""
+    backward: Snapshot | None = None
+    """What a hand-written backward or a gradient hook reads."""
 
 
 class Binding:
@@ -58,7 +60,7 @@ class Binding:
 
     def __init__(self, executable: Executable, call: Call, plan: Plan, watch: Watch | None = None) -> None:
         self.executable, self.plan = executable, plan
-        self.snapshots, consulted, self.arguments, self._codes = watch or Watch()
+        self.snapshots, consulted, self.arguments, self._codes, self._backward = watch or Watch()
         consulted = plan.captured if consulted is None else consulted
         self.captured = _following(plan.captured, plan.assignments)
         self._consulted = _following(consulted, plan.assignments)
@@ -119,6 +121,9 @@ class Binding:
                 raise obstacle
         laid_out = inputs if self._exact else map(layouts.made_dense, inputs, self._orders)
         outputs = executable([*laid_out, *self.captured, *state, *executable.constants], recompute)
+        if self._backward:
+            for node in {output.grad_fn for output in outputs if output.grad_fn} - {each.grad_fn for each in inputs}:
+                node.register_prehook(functools.partial(_require_unchanged, self._backward))
         for table, name, _, output in plan.assignments:
             table[name] = outputs[output]
         for write in plan.writes:
@@ -159,7 +164,10 @@ def make_binding(executable: Executable, match: Match, known: Iterable[Snapshot]
         snapshots.append(Snapshot(notes))
     snapshots[0] = next((other for other in known if other.can_stand_for(snapshots[0])), snapshots[0])
     codes = [*filter(origins.is_users, run.reach.entered.values())]
-    watch = Watch(snapshots, [*interceptor.consulted.values()], ArgumentGuard(run.reach, call.box_types()), codes)
+    read = run.read_in_backward
+    backward = Snapshot(read) if read.slots or read.fields or read.containers else None
+    arguments = ArgumentGuard(run.reach, call.box_types())
+    watch = Watch(snapshots, [*interceptor.consulted.values()], arguments, codes, backward)
     plan = Plan(
         match.recording.shapes,
         match.conditions,
@@ -188,6 +196,14 @@ class _Following:
 
 def _following(tensors: list[Tensor], assignments: Sequence[Assignment]) -> Iterable[Tensor]:
     return _Following(tensors, assignments) if assignments else tensors
+
+
+def _require_unchanged(snapshot: Snapshot, gradients: Any) -> None:
+    if not snapshot.holds():
+        raise UsageError(
+            "a hand-written backward or a gradient hook reads a Python value that has changed since the forward, and "
+            "the executable holds the old one; change it before the forward, or after the backward"
+        )
 
 
 def _obstacle(executable: Executable, tensors: list[Tensor]) -> UsageError | None:

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from ..compat import private, purity
 from . import origins
+from .bytecode import Expression
 from .natives import ATOMS
 from .reach import Reach
-from .snapshot import ABSENT
+from .snapshot import ABSENT, Notes
 from .tracker import Tracker
 
 
@@ -69,9 +70,20 @@ class Barrier(Tracker):
         """The first, kept in case the model catches it and goes on."""
         self.is_in_backward = False
         """There only the user's code counts, and it may assign nothing: a call would repeat that with no backward."""
+        self.read_in_backward = Notes()
         self._is_constant = is_constant
         self._writes: dict[tuple[int, Any], Write] = {}
         self._private_tables: dict[int, tuple[nn.Module, _PrivateTable]] = {}
+
+    def begin_backward(self) -> None:
+        self.is_in_backward = True
+        self.follow_every_line()
+
+    def before_reading(self, frame: FrameType, expression: Expression) -> None:
+        if self.is_in_backward and origins.is_users(frame.f_code):
+            from .backward import note_read
+
+            note_read(self.read_in_backward, self.reach, frame, expression)
 
     def before_opaque(self, frame: FrameType, name: str, found: Any) -> None:
         what = f"`{name}`" if _kind(found).endswith(name) else f"`{name}` ({_kind(found)})"

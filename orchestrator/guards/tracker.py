@@ -39,7 +39,7 @@ class Tracker:
         self._follows_lines: dict[int, bool] = {}  # By the id of each code that has run.
         self._kept: list[CodeType] = []  # An id is unique only while its object lives.
         self._opaque_names: set[str] = set()
-        self._is_aside = False
+        self._is_aside = self._follows_all = False
 
     def before_opaque(self, frame: FrameType, name: str, found: Any) -> None:
         """The line is about to use `found`, or something that holds it."""
@@ -61,11 +61,18 @@ class Tracker:
     def before_setting(self, frame: FrameType, module: nn.Module, name: str, value: Any) -> None:
         """An attribute of a module is about to be set."""
 
+    def before_reading(self, frame: FrameType, expression: Expression) -> None:
+        """A line that is followed is about to read a variable, a global or an attribute."""
+
     def before_telling(self, frame: FrameType) -> None:
         """The line may be about to tell the stand-in for a loose argument from the real thing."""
 
     def after_line(self, frame: FrameType) -> None:
         """A line that was followed has ended."""
+
+    def follow_every_line(self) -> None:
+        """From now on, of all the user's code."""
+        self._follows_lines, self._follows_all = {}, True
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -147,9 +154,12 @@ class Tracker:
             return False
         before, facts = self.reach.cache_misses[id(code)], function.cache_info()
         self.reach.cache_misses[id(code)] = facts.misses
-        return bool(facts.misses > before and facts.maxsize != 0)
+        # A full cache drops a result to make room, so there the call may well happen again.
+        return bool(facts.misses > before and (facts.maxsize is None or facts.currsize < facts.maxsize))
 
     def _is_notable(self, code: CodeType) -> bool:
+        if self._follows_all and origins.is_users(code):
+            return True
         if self.reach.has_arrays and "out" in bytecode.mentioned(code):
             return True
         if self._has_stand_ins and ("type" in code.co_names or bytecode.has(code, "IS_OP", "PUSH_EXC_INFO")):
@@ -183,6 +193,7 @@ class Tracker:
             if self._has_stand_ins and any(map(_may_be_a_stand_in, _told_apart(use, frame))):
                 self.before_telling(frame)
             if use.action == "read":
+                self.before_reading(frame, target)
                 self._examine_read(frame, target)
                 if target.kind == "attribute" and target.name in _NOTABLE_NAMES:
                     self._examine_method(frame, target)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.models import Lambda
 from support.splitting import around, assert_acts_alike, one_cache, one_cache_folder, rows  # noqa: F401
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -155,3 +156,24 @@ def test_a_step_refuses_a_hook_on_every_optimizer():
 
     with register_optimizer_step_pre_hook(print), pytest.raises(orchestrator.UsageError, match="hooks"):
         step(rows())
+
+
+def test_state_that_a_hand_written_backward_reads_may_not_change_before_it_runs(training):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, owner):
+            ctx.owner = owner
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -ctx.owner.strength * gradient, None
+
+    model, x = Lambda(lambda self, x: Reverse.apply(x, self), strength=2), torch.ones(3, requires_grad=True)
+    fast = orchestrator.compile(model, fullgraph=True)
+    loss = fast(x).sum()
+    model.eval().unrelated = 1
+    assert torch.autograd.grad(loss, x, retain_graph=True)[0].tolist() == [-2] * 3
+    model.strength = 5
+    with pytest.raises(orchestrator.UsageError, match="changed since the forward"):
+        loss.backward()

@@ -63,6 +63,7 @@ UNDOABLE = [
     "with counting():\n    pass",
 ]
 OTHERS = [
+    "s.evicting(1); s.evicting(2)",
     "s.push(1)",
     "s.table.get('none', s.items).append(1)",
     "s.dotted.count = s.dotted.count + 1",
@@ -116,6 +117,7 @@ def make(body):
     vars(state).update(variable=contextvars.ContextVar("count", default=0), numbers=iter(range(9)))
     dotted = type("Dotted", (dict,), {"__getattr__": dict.get, "__setattr__": dict.__setitem__})(count=0)
     vars(state).update(groups=collections.defaultdict(list), dotted=dotted, made_once=functools.cache(lambda: []))
+    state.evicting = functools.lru_cache(1)(lambda key: state.items.append(key))
     names = {
         "s": state,
         "np": np,
