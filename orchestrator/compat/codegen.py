@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pkgutil
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,22 +14,21 @@ from . import releases
 from .patches import patched
 
 with releases.essential():
-    from torch._inductor import config
-
-CompileCpp = Callable[[str, str, str | None, bool], str | None]
-"""Is given the wrapper's source, the kernels' source, the JSON that lists the operators without a C shim, and whether
-the library has constants of its own. It returns a library's path, or None to let AOTInductor build one."""
+    from torch._inductor import config, ir
 
 _COMPILE = "torch._inductor.codecache:AotCodeCompiler.compile"
 _PARALLEL_DEPTH = "torch._inductor.codegen.cpp:CppKernel.decide_parallel_depth"
 _LAYOUT = "torch._inductor.graph:GraphLowering.decide_layout_opt"
+_COMBINE = "torch._inductor.codegen.cpp:CppVecKernel.reduction_combine_vec"
+_SIDE_BY_SIDE = "torch._inductor.codegen.cpp:CppScheduling.can_fuse_horizontal"
+_PRODUCT = re.compile(r"(tmp\d+) \* (tmp\d+)")
 
 
 def obstacle() -> str | None:
     """Why this torch cannot take the lean route, if it cannot."""
     if not releases.is_known():
         return f"Orchestrate knows {releases.known_releases()}, and this is {releases.version()}"
-    for name in (_COMPILE, _PARALLEL_DEPTH, _LAYOUT):
+    for name in (_COMPILE, _PARALLEL_DEPTH, _LAYOUT, _COMBINE, _SIDE_BY_SIDE):
         try:
             pkgutil.resolve_name(name)
         except (ImportError, AttributeError):
@@ -37,25 +37,29 @@ def obstacle() -> str | None:
 
 
 @contextlib.contextmanager
-def lean_route(compile_cpp: CompileCpp) -> Iterator[None]:
+def lean_route() -> Iterator[list[Any]]:
+    """A build in here compiles no C++. It fills the list with the wrapper's source, the kernels' source, any JSON that
+    lists the operators without a C shim, and whether the library has constants of its own."""
+    generated: list[Any] = []
     replacements: dict[str, Callable[..., Any]] = {
-        _COMPILE: functools.partial(_compile, compile_cpp),
+        _COMPILE: functools.partial(_keep_source, generated),
         _PARALLEL_DEPTH: _small_loops_stay_serial,
         _LAYOUT: _channels_last_if_it_pays,
+        _COMBINE: _fused_multiply_add,
+        _SIDE_BY_SIDE: _one_tile_to_a_loop,
     }
     with contextlib.ExitStack() as stack:
         for name, replacement in replacements.items():
             owner, _, method = name.rpartition(".")
             stack.enter_context(patched(pkgutil.resolve_name(owner), method, replacement))
-        yield
+        yield generated
 
 
-def _compile(
-    compile_cpp: CompileCpp, stock: Any, graph: Any, wrapper: str, kernels: str, calls: str | None, **kwargs: Any
-) -> Any:
-    return compile_cpp(wrapper, kernels, calls, bool(graph.constants)) or stock(
-        graph, wrapper, kernels, calls, **kwargs
-    )
+def _keep_source(
+    generated: list[Any], stock: Any, graph: Any, wrapper: str, kernels: str, calls: str | None, **kwargs: Any
+) -> str:
+    generated += wrapper, kernels, calls, bool(graph.constants)
+    return str(config.aot_inductor.output_path)
 
 
 def _small_loops_stay_serial(decide: Any, kernel: Any, *args: Any) -> Any:
@@ -75,3 +79,26 @@ def _channels_last_if_it_pays(decide: Any, module: fx.GraphModule, **kwargs: Any
         )
         produced += size if isinstance(size, int) else size.node.hint
     return bool(produced >= 2 * reordered and decide(module, **kwargs))
+
+
+def _fused_multiply_add(
+    combine: Any, kernel: Any, kind: str, total: Any, next_value: Any, *args: Any, **more: Any
+) -> Any:
+    """A sum of products takes one instruction for each, as in a library's product. All else rounds as it is written."""
+    plain = combine(kernel, kind, total, next_value, *args, **more)
+    if plain == f"{total} + {next_value}" and getattr(next_value, "dtype", None) == torch.float32:
+        for expression, result in kernel.cse._cache.items():
+            if result is next_value and (factors := _PRODUCT.fullmatch(str(expression))):
+                return f"at::vec::fmadd({factors[1]}, {factors[2]}, {total})"
+    return plain
+
+
+def _one_tile_to_a_loop(can_fuse: Any, scheduling: Any, first: Any, second: Any) -> bool:
+    """The sums that one `cat` joins fill the registers, so those of two products must not share a loop."""
+    joined = {_joined_into(node) for node in (*first.get_nodes(), *second.get_nodes())}
+    return len(joined) == 1 and bool(can_fuse(scheduling, first, second))
+
+
+def _joined_into(node: Any) -> str | None:
+    layout = getattr(node.node, "layout", None)
+    return layout.view.get_name() if node.is_reduction() and isinstance(layout, ir.NonOwningLayout) else None

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import orchestrator
 from orchestrator.cache import targets
 from orchestrator.cache.store import read_entry
-from orchestrator.compiler.passes import rewrite
+from orchestrator.compiler.passes import rewrite, tiles
 from orchestrator.compiler.passes.setting import Setting
 
 aten = torch.ops.aten
@@ -21,18 +21,27 @@ AVX2 = Setting(has_16_bit_products=False, has_gradients=False, is_decoding=False
 
 
 class Calls(TorchDispatchMode):
-    def __init__(self):
+    """Notes each operator. Of a tiled product it notes the way, which it runs as a library would."""
+
+    def __init__(self, lanes):
         super().__init__()
-        self.operators = set()
+        self.operators, self.lanes = set(), lanes
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is tiles.OPERATOR:
+            x, weight, text = args
+            choices = tiles.choices_in(text)
+            routine = next((routine for routine, most in choices if len(x) <= most), choices[-1][0])
+            assert x.is_contiguous() and weight.is_contiguous() and len(weight) == routine.slices
+            self.operators.add(routine.way)
+            return tiles.WAYS[routine.way](x, weight, self.lanes)
         self.operators.add(operator)
         return operator(*args, **kwargs or {})
 
 
 def agrees(operator, *args, setting=AVX2, tolerance=1e-4, **kwargs):
     """Assert that the rewritten operator gives ATen's result, and return the operators that it called."""
-    with Calls() as calls:
+    with Calls(setting.lanes) as calls:
         found = rewrite.rewritten(setting, operator, [*args], kwargs)
     expected = operator(*args, **kwargs)
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
@@ -58,7 +67,26 @@ def test_products_of_any_shape_and_layout(dtype, tolerance):
         called |= agrees(aten.mm.default, x, weight, tolerance=tolerance)
         called |= agrees(aten.addmm.default, bias, x, weight, tolerance=tolerance, alpha=choose([1, 1, 2]))
     assert {aten.bmm.default, aten.cat.default} <= called
-    assert (aten.sum.dim_IntList in called) == (dtype != torch.float32)
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2), (torch.float16, 2e-3)])
+def test_tiled_products_of_any_shape(dtype, tolerance, lanes):
+    torch.manual_seed(0)
+    choose, called, setting = random.Random(0).choice, set(), AVX2._replace(lanes=lanes, is_decoding=True)
+    for _ in range(20):
+        rows, inner, columns = choose([0, 1, 6, 7, 16, 17, 40]), choose([130, 192]), choose([128, 131, 144])
+        x, weight = matrix(rows, inner, dtype, choose), torch.randn(columns, inner).to(dtype).t()
+        called |= agrees(aten.addmm.default, weight[0], x, weight, setting=setting, tolerance=tolerance)
+    assert {"by_dots", "by_panels", aten.cat.default} <= called
+
+
+@pytest.mark.parametrize("way", tiles.WAYS)
+def test_each_way_keeps_nan_and_infinity_to_their_own_row_and_column(way):
+    x, weight = torch.randn(19, 30), torch.randn(6, 5, 30)
+    x[18, 5], weight[2, 4, 7], weight[0, 0, 9] = torch.nan, torch.inf, -torch.inf
+    expected = x @ weight.view(30, 30).t()
+    torch.testing.assert_close(tiles.WAYS[way](x, weight, 8), expected, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
 def test_a_product_spreads_nan_and_infinity_as_aten_does():
@@ -98,12 +126,12 @@ def test_batch_norms(shape, is_affine):
 
 
 def built_with_passes(fast):
-    """Assert that there is one executable, which agreed with eager at once and has a batched product in it."""
+    """Assert that there is one executable, which agreed with eager at once and has a batched or tiled product."""
     (outcome,) = fast.outcomes
     library = Path(outcome.path)
     details = read_entry(library.parent).details
     assert details["caution"] == "none"
-    assert b"aoti_torch_cpu_bmm_out" in library.read_bytes()
+    assert any(name in library.read_bytes() for name in (b"aoti_torch_cpu_bmm_out", b"aoti_torch_get_size\0"))
     return details
 
 
@@ -114,7 +142,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.embedding, self.head = nn.Embedding(50, 128), nn.Linear(192, 211)
         self.row_by_row = nn.Parameter(torch.randn(128, 192) / 12)
-        self.narrow = nn.Linear(128, 128, dtype=torch.bfloat16)
+        self.narrow = nn.Linear(128, 132, dtype=torch.bfloat16)
 
     def forward(self, ids):
         hidden = self.embedding(ids)
@@ -125,7 +153,7 @@ class Decoder(nn.Module):
 def test_one_library_serves_every_number_of_rows(inference, axes):
     model = Decoder()
     fast = orchestrator.compile(model, dynamic={"ids": axes}, target=TARGET)
-    for batch, length in [(1, 3), (1, 1), (2, 5), (500, 2)]:
+    for batch, length in [(1, 3), (1, 1), (2, 5), (17, 2), (500, 2)]:
         ids = torch.randint(50, (batch, length if 1 in axes else 1))
         for found, expected, tolerance in zip(fast(ids), model(ids), (1e-4, 2e-2), strict=True):
             torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
@@ -133,7 +161,7 @@ def test_one_library_serves_every_number_of_rows(inference, axes):
 
 
 def test_one_library_convolves_every_batch(inference):
-    layers = nn.Conv2d(96, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU(), nn.Conv2d(128, 512, 1, stride=2)
+    layers = nn.Conv2d(96, 132, 3, padding=1), nn.BatchNorm2d(132), nn.ReLU(), nn.Conv2d(132, 516, 1, stride=2)
     model = nn.Sequential(*layers).eval()
     model[1].running_mean.normal_(), model[1].running_var.uniform_(0.5, 2)
     fast = orchestrator.compile(model, dynamic={"input": {0: "batch"}})
@@ -145,7 +173,7 @@ def test_one_library_convolves_every_batch(inference):
 
 
 def test_gradients_under_autocast(training):
-    model = nn.Sequential(nn.Linear(128, 192), nn.GELU(), nn.Linear(192, 128))
+    model = nn.Sequential(nn.Linear(128, 192), nn.GELU(), nn.Linear(192, 132))
     fast, x = orchestrator.compile(model, target=TARGET), torch.randn(32, 128, requires_grad=True)
     with torch.autocast("cpu"):
         outputs = fast(x), model(x)

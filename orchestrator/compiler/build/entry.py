@@ -31,7 +31,7 @@ def build(graph: Graph, hints: Sequence[int], site: Site, folder: Path, level: i
 
 
 def _build(graph: Graph, hints: Sequence[int], site: Site, folder: Path, may_rewrite: bool) -> Details:
-    compute = rewrite.for_graph(graph, site.target) if may_rewrite else rewrite.unchanged
+    compute = rewrite.for_graph(graph, site.target, site.is_lean) if may_rewrite else rewrite.unchanged
     as_function = functools.partial(_as_function, site=site, compute=compute)
     whole = as_function(graph)
     symbols = Symbols(hints, site.device)

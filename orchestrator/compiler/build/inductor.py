@@ -1,6 +1,5 @@
 """One Python function of tensors to one AOTInductor library."""
 
-import contextlib
 import operator
 import shutil
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -15,6 +14,10 @@ from ...cache.store import Cache
 from ...compat import codegen, inductor
 from ...errors import CompileError, UsageError
 from ...timing.log import logger
+from ..graph import Input
+from ..passes import tiles
+from ..passes.setting import LANES
+from ..symbols import Symbols
 from . import lean, toolchain
 
 Function = Callable[..., Sequence[Tensor]]
@@ -40,6 +43,10 @@ _FIXED = (
     "aot_inductor.output_path",
     "aot_inductor.package",
 )
+_TYPICAL_PRODUCT = (64, 256, 768)
+"""The rows, the width of a slice and the inner size by which Inductor decides how to share out a routine's loops."""
+
+_routines: dict[tuple[tiles.Routine, str], lean.Source] = {}
 
 
 class Site(NamedTuple):
@@ -57,6 +64,14 @@ class Site(NamedTuple):
     headers_from: Cache | None = None
     """The user's cache, if `cache` is only a temporary one in its place. Precompiled headers outlive that."""
 
+    @property
+    def cpu(self) -> str:
+        return targets.split(self.target)[0]
+
+    @property
+    def is_lean(self) -> bool:
+        return lean.can_build(self.cpu, self.device)
+
 
 def build_library(
     function: Function, inputs: Sequence[Tensor], storages: Sequence[Hashable], site: Site, path: Path
@@ -66,67 +81,73 @@ def build_library(
     `storages` labels the outputs: two may share memory only if their labels are equal, and one may share an input's
     only if its label is that input's index.
     """
-    cpu = targets.split(site.target)[0]
-    routes = ["stock"]
+    if site.is_lean:
+        try:
+            link([generate(function, inputs, storages, site)], len(storages), site, path)
+        except CompileError as error:
+            logger.info("taking the stock route, as the lean one failed: %s", error)
+        else:
+            return "lean"
     with site.cache.scratch() as work:
-
-        def compile_cpp(wrapper: str, kernels: str, calls: str | None, has_constants: bool) -> str | None:
-            if calls:  # The runner looks up in this file the operators that have no C shim.
-                path.with_suffix(".json").write_text(calls, encoding="utf-8")
-            if has_constants:  # Only the stock interface can load them.
-                return None
-            try:
-                source = lean.Source(wrapper, kernels, calls)
-                library = lean.build(site.headers_from or site.cache, cpu, source, len(storages), work)
-            except CompileError as error:
-                logger.info("taking the stock route, as the lean one failed: %s", error)
-                return None
-            routes.append("lean")
-            return str(library)
-
-        shutil.move(_compile(function, inputs, storages, site, work, compile_cpp), path)
+        shutil.move(_compile(function, inputs, storages, site, work, is_lean=False), path)
         for calls in work.glob("*.wrapper.json"):
             shutil.move(calls, path.with_suffix(".json"))
-    return routes[-1]
+    return "stock"
 
 
 def generate(function: Function, inputs: Sequence[Tensor], storages: Sequence[Hashable], site: Site) -> lean.Source:
-    """The C++ that `build_library` would compile, at a site where it takes the lean route."""
-    sources: list[lean.Source | None] = []
+    """The C++ of `function`, for the lean route. The arguments are those of `build_library`."""
+    with site.cache.scratch() as work, codegen.lean_route() as generated:
+        _compile(function, inputs, storages, site, work, is_lean=True)
+    wrapper, kernels, operators, has_constants = generated
+    if has_constants:
+        raise CompileError("the code holds constants, which only the stock interface can load")
+    return lean.Source(wrapper, kernels, operators)
+
+
+def link(pieces: Sequence[lean.Source], plan: lean.Plan | int, site: Site, path: Path) -> None:
+    """Compile generated code into `path`, with the routines that it calls. `lean.build` explains `plan`."""
+    routines = {routine: _generated_routine(routine, site) for routine in lean.routines_in(pieces)}
     with site.cache.scratch() as work:
+        lean.build(site.headers_from or site.cache, site.cpu, pieces, routines, plan, work, path)
 
-        def keep(wrapper: str, kernels: str, calls: str | None, has_constants: bool) -> str:
-            sources.append(None if has_constants else lean.Source(wrapper, kernels, calls))
-            return str(work / "unbuilt.so")
 
-        _compile(function, inputs, storages, site, work, keep)
-    if not sources[0]:
-        raise CompileError("the code holds constants, which only the stock route can load")
-    return sources[0]
+def _generated_routine(routine: tiles.Routine, site: Site) -> lean.Source:
+    """It depends on no model, so a process generates it once."""
+    if (routine, site.cpu) not in _routines:
+        symbols = Symbols(_TYPICAL_PRODUCT, site.device)
+        x = Input("x", ["s0", "s2"], None, "float32", "cpu")
+        weight = Input("weight", [routine.slices, "s1", "s2"], None, routine.dtype, "cpu")
+
+        def function(x: Tensor, weight: Tensor) -> list[Tensor]:
+            return [tiles.WAYS[routine.way](x, weight, LANES[site.cpu])]
+
+        with symbols.oblivious():
+            inputs = [symbols.tensor(x), symbols.tensor(weight)]
+            source = generate(function, inputs, ["product"], site._replace(options={}))
+        if conditions := symbols.conditions()[len(_TYPICAL_PRODUCT) :]:
+            raise CompileError(f"the routine {routine.way} serves only sizes with {conditions[0]}")
+        _routines[routine, site.cpu] = source
+    return _routines[routine, site.cpu]
 
 
 def _compile(
-    function: Function,
-    inputs: Sequence[Tensor],
-    storages: Sequence[Hashable],
-    site: Site,
-    work: Path,
-    compile_cpp: codegen.CompileCpp,
+    function: Function, inputs: Sequence[Tensor], storages: Sequence[Hashable], site: Site, work: Path, is_lean: bool
 ) -> Path:
     def post_pass(graph: fx.Graph) -> None:
+        if not is_lean and graph.find_nodes(op="call_function", target=tiles.OPERATOR):
+            raise CompileError("only the lean route has tiled products")
         for rewrite in site.post_passes:
             rewrite(graph)
         _separate_outputs(graph, storages)
 
-    cpu = targets.split(site.target)[0]
-    with contextlib.ExitStack() as stack:
-        options = _OPTIONS | _checked(site.options) | dict(site.settings)
-        options |= stack.enter_context(inductor.aimed_at(cpu, toolchain.compiler()))
+    with inductor.aimed_at(site.cpu, toolchain.compiler()) as aiming:
+        options = _OPTIONS | _checked(site.options) | dict(site.settings) | aiming
         options["aot_inductor.output_path"] = str(work / "stock.so")
         options["aot_inductor.embed_kernel_binary"] = site.device.type == "cuda"  # Otherwise they stay in `work`.
         options["post_grad_custom_post_pass"] = post_pass
-        if lean.can_build(cpu, site.device):
-            stack.enter_context(codegen.lean_route(compile_cpp))
+        if is_lean:  # The library then calls the operator as a C function, and not through the dispatcher.
+            options["aot_inductor.custom_ops_to_c_shims"] = {tiles.OPERATOR: []}
         return inductor.compile_library(as_module(function, inputs, len(storages)), inputs, options)
 
 

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from ...cache.store import Cache
 from ...compat import codegen
 from ...errors import CompileError
 from ...timing.log import logger
+from ..passes import tiles
 from . import toolchain
 
 _DECLARATION = re.compile(r'^(?:CACHE_TORCH_\w+\(\w+\);|extern "C" +void +\w+\([^)]*\);)', re.MULTILINE)
@@ -29,6 +30,11 @@ _OTHER_CHECK = rf'{re.escape(_CHECKING)}(?!.*assert_size_stride\(.*"torch\.ops\.
 _NEEDLESS = re.compile(rf"^.*(?:__check_inputs_outputs|auto& kernels|{_OTHER_CHECK}).*$", re.MULTILINE)
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 _RUN_NAME = "void AOTInductorModel::run_impl("
+_PARAMETERS = "AtenTensorHandle* inputs, AtenTensorHandle* outputs, void* stream, AOTIProxyExecutorHandle proxy"
+_PIECE = "&AOTInductorModel::run_piece"
+_TILED_PRODUCT = re.compile(r'aoti_torch_cpu_tiled_product\((?P<operands>.*), "(?P<choices>[^"]*)"')
+# A routine makes a dozen views only to take their addresses, which costs a tenth of a small product's time.
+_ALIAS = re.compile(r"(auto buf\d+) = \w+\(reinterpret_tensor_wrapper\((buf\d+), \d+, \w+, \w+, (.*)\)\); +// alias")
 _KERNEL_NAME = re.compile(r"\bcpp_fused")
 _CALL_BY_NAME = re.compile(r"aoti_torch_proxy_executor_call_function\(\s*proxy_executor,\s*")
 
@@ -69,36 +75,63 @@ def _warn_once(obstacle: str) -> None:
     logger.warning("%s; compiles take AOTInductor's stock route, which is several times slower", obstacle)
 
 
-def build(cache: Cache, cpu: str, source: Source, output_count: int, work: Path) -> Path:
-    declarations, run = _essentials(source.wrapper)
-    return _linked(cache, cpu, [*declarations, run], source.kernels, output_count, work)
+def routines_in(pieces: Sequence[Source]) -> list[tiles.Routine]:
+    calls = (call for piece in pieces for call in _TILED_PRODUCT.finditer(piece.wrapper))
+    return sorted({routine for call in calls for routine, _ in tiles.choices_in(call["choices"])})
 
 
-def build_stages(cache: Cache, cpu: str, pieces: Sequence[Source], plan: Plan, work: Path, path: Path) -> None:
-    """Build into `path` a library that calls `pieces` as `plan` says."""
-    declarations, runs, kernels = [], [], []
-    operators: list[Any] = []
-    for number, piece in enumerate(pieces):
-        own_name = rf"stage{number}_\g<0>"  # Each piece numbers its kernels, and its calls by name, from 0.
+def build(
+    cache: Cache,
+    cpu: str,
+    pieces: Sequence[Source],
+    routines: Mapping[tiles.Routine, Source],
+    plan: Plan | int,
+    work: Path,
+    path: Path,
+) -> None:
+    """Build into `path` a library that calls `pieces` as `plan` says, or that is one piece with `plan` outputs."""
+    numbers = {routine: len(pieces) + index for index, routine in enumerate(routines)}
+
+    def routine_call(call: re.Match[str]) -> str:
+        *first, (last, _) = tiles.choices_in(call["choices"])
+        chosen = "".join(f"rows <= {most} ? Piece({_PIECE}<{numbers[routine]}>) : " for routine, most in first)
+        return (
+            f"run_routine([](int64_t rows) {{ return {chosen}Piece({_PIECE}<{numbers[last]}>); }}, {call['operands']}"
+        )
+
+    declarations, functions, kernels = [], [], []
+    listing: dict[str, Any] = {"nodes": []}
+    for number, piece in enumerate([*pieces, *routines.values()]):
+        # Each piece numbers its kernels, and its calls by name, from 0.
+        own_name = rf"piece{number}_\g<0>"
         declared, run = _essentials(_KERNEL_NAME.sub(own_name, piece.wrapper))
-        declarations += declared
-        run = _CALL_BY_NAME.sub(rf"\g<0>{len(operators)} + ", run)
-        runs.append(run.replace(_RUN_NAME, f"template <> void AOTInductorModel::run_piece<{number}>(", 1))
+        run = _TILED_PRODUCT.sub(routine_call, _CALL_BY_NAME.sub(rf"\g<0>{len(listing['nodes'])} + ", run))
+        if number >= len(pieces):
+            run = _ALIAS.sub(r"\1 = Floats{static_cast<float*>(\2.data_ptr()) + \3};", run)
+        head = f"template <> void AOTInductorModel::run_piece<{number}>("
+        declarations += [*declared, f"{head}{_PARAMETERS});"]
+        functions.append(run.replace(_RUN_NAME, head, 1))
         kernels.append(_KERNEL_NAME.sub(own_name, piece.kernels))
         if piece.operators:
-            listing = json.loads(piece.operators)
-            operators += listing["nodes"]
-    functions = ", ".join(f"&AOTInductorModel::run_piece<{number}>" for number in range(len(pieces)))
-    runs.append(
-        f"{_RUN_NAME}AtenTensorHandle* in, AtenTensorHandle* out, void* stream, AOTIProxyExecutorHandle proxy) {{"
-        f"static const Piece pieces[] = {{{functions}}};"
-        f"static const int plan[] = {{{', '.join(map(str, _as_numbers(plan)))}}};"
-        "run_stages(pieces, plan, in, out, stream, proxy); }"
-    )
-    wrapper = [*dict.fromkeys(declarations), *runs]
-    shutil.move(_linked(cache, cpu, wrapper, "\n".join(kernels), len(plan.outputs), work), path)
-    if operators:
-        path.with_suffix(".json").write_text(json.dumps(listing | {"nodes": operators}))
+            own = json.loads(piece.operators)
+            listing = own | {"nodes": listing["nodes"] + own["nodes"]}
+    wrapper = [*dict.fromkeys(declarations), *functions, *_entry_point(plan, len(pieces))]
+    shutil.move(_linked(cache, cpu, "\n".join(wrapper), "\n".join(kernels), work), path)
+    if listing["nodes"]:  # The runner looks for this file beside the library.
+        path.with_suffix(".json").write_text(json.dumps(listing), encoding="utf-8")
+
+
+def _entry_point(plan: Plan | int, piece_count: int) -> list[str]:
+    if isinstance(plan, int):
+        output_count, body = plan, ["run_piece<0>(inputs, outputs, stream, proxy);"]
+    else:
+        output_count = len(plan.outputs)
+        body = [
+            f"static const Piece pieces[] = {{{', '.join(f'{_PIECE}<{number}>' for number in range(piece_count))}}};",
+            f"static const int plan[] = {{{', '.join(map(str, _as_numbers(plan)))}}};",
+            "run_stages(pieces, plan, inputs, outputs, stream, proxy);",
+        ]
+    return [f"const size_t output_count = {output_count};", f"{_RUN_NAME}{_PARAMETERS}) {{", *body, "}"]
 
 
 def _as_numbers(plan: Plan) -> list[int]:
@@ -125,11 +158,8 @@ def _essentials(wrapper: str) -> tuple[list[str], str]:
     return _DECLARATION.findall(wrapper, 0, run.start()), _NEEDLESS.sub("", run[0]).replace(_CHECKING, "")
 
 
-def _linked(cache: Cache, cpu: str, wrapper: list[str], kernels: str, output_count: int, work: Path) -> Path:
-    sources = {
-        "wrapper": "\n".join([f"const size_t output_count = {output_count};", *wrapper]),
-        "kernels": kernels.replace(_PREFIX, ""),
-    }
+def _linked(cache: Cache, cpu: str, wrapper: str, kernels: str, work: Path) -> Path:
+    sources = {"wrapper": wrapper, "kernels": kernels.replace(_PREFIX, "")}
     for unit, text in sources.items():
         # The library must hold no path of ours.
         (work / f"{unit}.cpp").write_text(f'#line 1 "{unit}.cpp"\n{text}', encoding="utf-8")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...cache import targets
 from ...compat import inductor_hooks
 from ...compat.tracing import storage_of
 from ...errors import CompileError
@@ -44,8 +43,7 @@ def build_library(
     graph: Graph, as_function: Callable[[Graph], Function], symbols: Symbols, site: Site, path: Path
 ) -> bool:
     """Build the graph into `path` stage by stage, or return False if it must be built whole."""
-    cpu = targets.split(site.target)[0]
-    if site.options or not lean.can_build(cpu, site.device) or not (stages := repeats.stages_of(graph)):
+    if site.options or not site.is_lean or not (stages := repeats.stages_of(graph)):
         return False
     try:
         pieces, plan = _plan(graph, stages, symbols, site)
@@ -57,8 +55,7 @@ def build_library(
             )
             for piece in pieces
         ]
-        with site.cache.scratch() as work:
-            lean.build_stages(site.headers_from or site.cache, cpu, sources, plan, work, path)
+        inductor.link(sources, plan, site, path)
     except (_Unfit, CompileError) as error:
         logger.info("building the graph whole, and not layer by layer: %s", error)
         return False

@@ -29,6 +29,7 @@ _COMMON += ["-DTORCH_INDUCTOR_CPP_WRAPPER", "-DSTANDALONE_TORCH_HEADER", "-DC10_
 # The kernels get the arithmetic that Inductor asks for. The wrapper only calls them, and optimising it takes seconds.
 _KERNEL_FLAGS = ["-O3", "-fopenmp", "-fno-trapping-math", "-ffp-contract=off", "-fno-tree-loop-vectorize"]
 _KERNEL_FLAGS += ["-fwrapv"]  # Integers wrap around in eager, and hashes rely on it.
+_KERNEL_FLAGS += ["-fschedule-insns", "-fsched-pressure"]  # Inductor loads all operands first, which spills a tile.
 UNITS = {"kernels": _KERNEL_FLAGS, "wrapper": ["-O0"]}
 
 # Runs a command, and ends it with all its children as soon as standard input closes, which it does when we die. The

@@ -24,16 +24,39 @@ struct AOTInductorModel {
   static constexpr int32_t device_idx_ = -1;
   void run_impl(AtenTensorHandle*, AtenTensorHandle*, DeviceStreamType, AOTIProxyExecutorHandle);
 
-  // A graph with repeated layers has one generated function for each distinct stage, and its `run_impl` only calls
-  // `run_stages`.
+  // A piece is one generated function: the whole graph, a distinct stage of it, or a routine for products.
   using Piece = decltype(&AOTInductorModel::run_impl);
   template <int number>
   void run_piece(AtenTensorHandle*, AtenTensorHandle*, DeviceStreamType, AOTIProxyExecutorHandle);
   void run_stages(
       const Piece*, const int*, AtenTensorHandle*, AtenTensorHandle*, DeviceStreamType, AOTIProxyExecutorHandle);
+  int32_t run_routine(Piece (*)(int64_t), AtenTensorHandle, AtenTensorHandle, AtenTensorHandle*);
+};
+
+// Stands for a view of which only the address is used.
+struct Floats {
+  float* address;
+  void* data_ptr() const { return address; }
+  void reset() {}
 };
 
 extern const size_t output_count;
+
+// A piece takes over the handles that it is given, so a tensor that is needed again gets a new one.
+inline AtenTensorHandle another_handle(AtenTensorHandle tensor) {
+  AtenTensorHandle handle;
+  AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(tensor, &handle));
+  return handle;
+}
+
+inline int32_t AOTInductorModel::run_routine(
+    Piece (*for_rows)(int64_t), AtenTensorHandle x, AtenTensorHandle weight, AtenTensorHandle* product) {
+  int64_t rows;
+  AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_size(x, 0, &rows));
+  AtenTensorHandle operands[] = {another_handle(x), another_handle(weight)};
+  (this->*for_rows(rows))(operands, product, nullptr, nullptr);
+  return 0;
+}
 
 // `plan` holds the numbers of inputs, slots and stages; then for each stage its piece, its numbers of inputs and
 // outputs, and its inputs' slots; and then the slots of the library's outputs.
@@ -50,15 +73,7 @@ inline void AOTInductorModel::run_stages(
     slots[slot] = RAIIAtenTensorHandle(inputs[slot]);
     inputs[slot] = nullptr;  // Newer releases of the runner free each handle that is still there after the call.
   }
-  // A generated function takes over the handles that it is given, so a slot that is needed again gives a new one.
-  auto take = [&](int slot) {
-    if (slot < 0) {
-      return slots[~slot].release();
-    }
-    AtenTensorHandle handle;
-    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(slots[slot], &handle));
-    return handle;
-  };
+  auto take = [&](int slot) { return slot < 0 ? slots[~slot].release() : another_handle(slots[slot]); };
   for (int stages = *plan++; stages > 0; --stages) {
     const Piece piece = pieces[*plan++];
     std::vector<AtenTensorHandle> given(*plan++), made(*plan++);

@@ -1,21 +1,32 @@
 """Linear layers: `x @ weight`, where `weight` is (inner, columns) and is read where it lies.
 
 One large MKL product first copies its right operand into a packed form, which costs as much as the arithmetic unless x
-has hundreds of rows, and on AMD it runs one row on one thread. A batch of products over slices of the weight does
-neither: each thread streams its own slices. That is about the fastest way from one row to a thousand, so it also serves
-a free number of rows. The kernel that Inductor generates for the next operation puts the slices together as it reads.
+has hundreds of rows, and on AMD it runs one row on one thread. The generated loops of `tiles` do neither. Where they do
+not apply, a batch of products over slices of the weight comes next: each thread streams its own slices, and the kernel
+that Inductor generates for the next operation puts them together as it reads.
 """
+
+import sys
 
 import torch
 from torch import Tensor
 
 from ...compat import inductor
+from . import tiles
 from .setting import Setting, are_fixed
 
 _SMALLEST_WEIGHT = 128 * 128
 """Below this many elements a product takes a few microseconds either way."""
 _MANY_ROWS = 384
 """From here on, packing the weight pays."""
+_ROWS_FOR_DOTS = 6
+"""A panel of 16 rows takes about as long as this many rows by themselves."""
+_WORTH_A_ROUTINE = 2**20
+"""For one row and a smaller weight, as in a classifier's head, `tiles` would add seconds to a compile for little."""
+_SUMS = (12, 8)
+"""The sizes of a tile. AVX2 has 16 registers, and two units whose results take four cycles need eight sums."""
+_LARGEST_CACHED = 4 * 2**20
+"""The most elements of a weight that can be expected to stay in the CPU's last cache."""
 _FEW_ROWS = 4
 _MOST_SLICES = 8
 _NARROWEST_SLICE = 96
@@ -40,16 +51,39 @@ def addmm(
         return None
     if weight.numel() < _SMALLEST_WEIGHT or not (weight.is_contiguous() or weight.t().is_contiguous()):
         return None
-    if x.dtype == torch.float32:
-        product = _in_slices(setting, x, weight)
-    elif x.dtype in (torch.bfloat16, torch.float16) and not setting.has_16_bit_products:
-        product = _in_float32(setting, x, weight)
-    else:
+    is_narrow = x.dtype in (torch.bfloat16, torch.float16) and not setting.has_16_bit_products
+    if x.dtype != torch.float32 and not is_narrow:
         return None
+    product = in_tiles(setting, x, weight)
+    if product is None:
+        product = _in_float32(setting, x, weight) if is_narrow else _in_slices(setting, x, weight)
     if product is None:
         return None
     # A 16-bit result is rounded once, after the bias, as in eager.
     return (product if bias is None else product + bias).to(x.dtype)
+
+
+def in_tiles(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
+    """The product in float32, if the weight is stored as in `nn.Linear` and generated loops beat MKL on these rows."""
+    rows, (inner, columns) = x.shape[0], weight.shape
+    if not setting.lanes or not weight.t().is_contiguous() or min(inner, columns) < _NARROWEST_SLICE:
+        return None
+    if are_fixed(rows) and rows == 1 and weight.numel() < _WORTH_A_ROUTINE and not setting.is_decoding:
+        return None
+    ways = [("by_dots", _ROWS_FOR_DOTS)]
+    if weight.dtype != torch.float32:
+        ways += [("by_panels", sys.maxsize)]
+    elif setting.lanes < tiles.PANEL and weight.numel() <= _LARGEST_CACHED:
+        ways += [("by_panels", _MANY_ROWS - 1), ("whole", 0)]
+    else:  # Each panel reads the weight anew, which neither main memory nor AVX-512's pace allows for long.
+        ways += [("by_panels", 2 * tiles.PANEL), ("by_slices", 0)]
+    if are_fixed(rows) and not (ways := [way for way in ways if 0 < rows <= way[1]][:1]):
+        return None
+    counts = [sums * setting.lanes // tiles.PANEL for sums in _SUMS]
+    count = next((count for count in counts if columns % count == 0), counts[0])
+    sliced = columns // count * count
+    product = tiles.product(x, weight.t()[:sliced].view(count, sliced // count, inner), ways)
+    return product if sliced == columns else torch.cat([product, torch.mm(x.float(), weight[:, sliced:].float())], 1)
 
 
 def _in_slices(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
@@ -77,14 +111,8 @@ def by_column_slices(x: Tensor, weight: Tensor) -> Tensor:
     sliced = count * width
     slices = (weight if sliced == columns else weight[:, :sliced]).view(inner, count, width).transpose(0, 1)
     parts = torch.bmm(x.expand(count, rows, inner), slices)
-    product = _side_by_side(parts)
+    product = tiles.side_by_side(parts)
     return product if sliced == columns else torch.cat([product, torch.mm(x, weight[:, sliced:])], 1)
-
-
-def _side_by_side(parts: Tensor) -> Tensor:
-    """(slices, rows, width) as (rows, slices * width). `reshape` would ask whether there is only one row."""
-    count, rows, width = parts.shape
-    return parts.transpose(0, 1).clone(memory_format=torch.contiguous_format).view(rows, count * width)
 
 
 def _by_inner_slices(x: Tensor, weight: Tensor) -> Tensor:
@@ -99,16 +127,11 @@ def _by_inner_slices(x: Tensor, weight: Tensor) -> Tensor:
 def _in_float32(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
     """The product of 16-bit operands, which eager too accumulates in float32."""
     rows = x.shape[0]
-    if are_fixed(rows) and rows >= _ROWS_TO_WIDEN and weight.numel() <= _LARGEST_WIDENED:
-        x, weight = x.float(), weight.float()
-        product = _in_slices(setting, x, weight)
-        return torch.mm(x, weight) if product is None else product
-    if not weight.t().is_contiguous():
+    if not are_fixed(rows) or rows < _ROWS_TO_WIDEN or weight.numel() > _LARGEST_WIDENED:
         return None
-    # One generated loop widens each row of the stored weight in registers, and uses it for every row of x.
-    sums = (weight.t().float()[:, None] * _computed_once(x.float())).sum(2)
-    sums = inductor.stored(sums.view(-1)).view(sums.shape)  # Flat, or ordering its strides would ask about the rows.
-    return sums.t().clone(memory_format=torch.contiguous_format)
+    x, weight = x.float(), weight.float()
+    product = _in_slices(setting, x, weight)
+    return torch.mm(x, weight) if product is None else product
 
 
 def _computed_once(x: Tensor) -> Tensor:

@@ -31,11 +31,11 @@ def unchanged(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return operator(*args, **kwargs)
 
 
-def for_graph(graph: Graph, target: str) -> Rewrite:
+def for_graph(graph: Graph, target: str, is_lean: bool) -> Rewrite:
     """The passes were chosen for the libraries that torch uses on x86, so other targets get none."""
     if not target.startswith("x86") or "+" in target or not torch.backends.mkl.is_available():
         return unchanged
-    return functools.partial(rewritten, Setting.of(graph, target))
+    return functools.partial(rewritten, Setting.of(graph, target, is_lean))
 
 
 def rewritten(setting: Setting, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

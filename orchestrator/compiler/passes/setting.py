@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from ..graph import Graph
 
+LANES = {"x86-64-v3": 8, "x86-64-v4": 16}
+
 
 class Setting(NamedTuple):
     has_16_bit_products: bool
@@ -11,12 +13,15 @@ class Setting(NamedTuple):
     has_gradients: bool
     is_decoding: bool
     """Whether the graph takes one token for each of a free number of sequences, so that its products have few rows."""
+    lanes: int = 0
+    """How many floats a vector holds, or 0 if the library can have no `tiles`."""
 
     @classmethod
-    def of(cls, graph: Graph, target: str) -> "Setting":
+    def of(cls, graph: Graph, target: str, is_lean: bool) -> "Setting":
         takes_tokens = any(item.shape[1:] == [1] and item.dtype == "int64" for item in graph.inputs)
         has_gradients = "tangents" in graph.extras
-        return cls(target == "x86-64-v4", has_gradients, is_decoding=takes_tokens and not has_gradients)
+        lanes = LANES.get(target, 0) if is_lean else 0
+        return cls(target == "x86-64-v4", has_gradients, takes_tokens and not has_gradients, lanes)
 
 
 def are_fixed(*sizes: Any) -> bool:
