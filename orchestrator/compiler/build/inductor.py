@@ -1,5 +1,6 @@
 """One Python function of tensors to one AOTInductor library."""
 
+import itertools
 import operator
 import shutil
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,6 +14,7 @@ from ...cache import targets
 from ...cache.store import Cache
 from ...compat import codegen, inductor
 from ...errors import CompileError, UsageError
+from ...notation import first_broken
 from ...timing.log import logger
 from ..graph import Input
 from ..passes import tiles
@@ -45,6 +47,8 @@ _FIXED = (
 )
 _TYPICAL_PRODUCT = (64, 256, 768)
 """The rows, the width of a slice and the inner size by which Inductor decides how to share out a routine's loops."""
+_EXTREME_SIZES = (1, 2, 16, 17, 4096)
+"""Past 4,096 terms torch 2.11 would sum in cascades, and notes so. The plain sum is right there as well."""
 
 _routines: dict[tuple[tiles.Routine, str], lean.Source] = {}
 
@@ -125,8 +129,11 @@ def _generated_routine(routine: tiles.Routine, site: Site) -> lean.Source:
         with symbols.oblivious():
             inputs = [symbols.tensor(x), symbols.tensor(weight)]
             source = generate(function, inputs, ["product"], site._replace(options={}))
-        if conditions := symbols.conditions()[len(_TYPICAL_PRODUCT) :]:
-            raise CompileError(f"the routine {routine.way} serves only sizes with {conditions[0]}")
+        # Nothing checks a routine's conditions when it is called. Torch 2.16 notes one that all sizes meet.
+        conditions = symbols.conditions()
+        for sizes in itertools.product(_EXTREME_SIZES, repeat=len(_TYPICAL_PRODUCT)):
+            if condition := first_broken(conditions, sizes):
+                raise CompileError(f"the routine {routine.way} serves only sizes with {condition}")
         _routines[routine, site.cpu] = source
     return _routines[routine, site.cpu]
 
