@@ -30,7 +30,7 @@ import orchestrator
 from orchestrator.cache import upkeep
 from orchestrator.cache.store import Cache
 
-from .processes import descendants, send
+from .processes import command_line, descendants, send
 
 _MODELS = 6
 _LOCK_TIMEOUT = 3
@@ -262,11 +262,7 @@ class _Soak:
 
 
 def _running() -> str:
-    lines = []
-    for pid in descendants(os.getpid()):
-        with contextlib.suppress(OSError):
-            lines.append(f"{pid}: " + Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")[:200])
-    return "\n".join(lines)
+    return "\n".join(f"{pid}: {os.fsdecode(command_line(pid))[:200]}" for pid in descendants(os.getpid()))
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ from orchestrator.cache.store import Cache
 from orchestrator.coordinator.cluster import fitness, shipping
 from orchestrator.timing.timeline import Timeline
 from scripts import loopback
-from scripts.processes import send
+from scripts.processes import command_line, send
 from scripts.seaweed import free_ports
 
 COMMAND = "from orchestrator.cli import main; main()"
@@ -161,12 +161,22 @@ def test_equal_jobs_compile_once_and_cached_ones_not_at_all(fleet, orchestrate):
     assert_loads_here(3)
 
 
+def test_distinct_jobs_go_first_also_through_a_ray_client(fleet, orchestrate):
+    """No trace ends until the other has begun, so equal jobs that waited in the three slots would wait for ever."""
+    job = f'factory = "models.py:meeting"\nparams = {{ place = "{Path.cwd()}", width = %d }}'
+    jobs, _ = ending(
+        fleet.compile(f"{job % 1}\nmatrix.unused = [1, 2, 3, 4]", job % 2, address=fleet.cluster.client_address)
+    )
+    assert sorted(job["status"] for job in jobs) == ["compiled"] * 2 + ["loaded"] * 3
+    assert all(Path(job["path"]).is_relative_to(orchestrate.cache_dir) for job in jobs)
+
+
 def test_a_job_is_built_for_the_callers_machine_or_refused(fleet, orchestrate, tmp_path_factory):
     other = tmp_path_factory.mktemp("other") / "torch"
     other.mkdir()
     (other / "__init__.py").touch()
     (other / "version.py").write_text("__version__, git_version = '2.0.1', 'abc'")
-    older_cpu = "from orchestrator.cache import targets as t; t.this_host = lambda: t.Host(('x86-64',))"
+    older_cpu = "from orchestrator.cache import targets as t; t.this_host = lambda: t.Host(('x86-64', 'x86-64-v2'))"
     with fleet.extra_node(PYTHONPATH=str(other.parent)):
         (gpu, arm, native, ipu), _ = ending(
             fleet.compile(
@@ -177,13 +187,13 @@ def test_a_job_is_built_for_the_callers_machine_or_refused(fleet, orchestrate, t
             ),
             status=1,
         )
-    assert gpu["error"].startswith("no node of the cluster can build for x86-64+sm_90: ")
+    assert gpu["error"].startswith("no node of the cluster can build for x86-64-v2+sm_90: ")
     assert "has no GPU, like 2 more" in gpu["error"]
     assert f"has torch 2.0.1 abc, and this machine has {torch.__version__}" in gpu["error"]
     assert "is an x86_64 machine" in arm["error"]
     assert arm["error"].endswith("no other joined in 1 s (see ORCHESTRATE_NODE_TIMEOUT)")
     assert ipu["error"].endswith("compile this job without --ray")
-    assert Cache().entry(native["key"]).target == "x86-64"
+    assert Cache().entry(native["key"]).target == "x86-64-v2"
     assert_loads_here(1)
 
 
@@ -211,6 +221,7 @@ def test_jobs_that_no_node_fits_are_demand_until_one_joins(fleet, tmp_path_facto
     (version.parent / "sitecustomize.py").write_text(
         f"import runpy; real = runpy.run_path; runpy.run_path = lambda path: real({str(version)!r})"
     )
+    Cache().entries.mkdir()  # For a new cache each slot would import Inductor, which takes seconds.
     watcher = start(DEMAND, [{"CPU": 2, "CPU+GPU": 1}, {"CPU+GPU": 1}, {}], **fleet.environment)
     jobs = 'factory = "models.py:raises"\nranks = 2', 'factory = "models.py:raises"\ntarget = "sm_90"'
     process = fleet.compile(*jobs, PYTHONPATH=str(version.parent), ORCHESTRATE_NODE_TIMEOUT="900")
@@ -249,6 +260,18 @@ def test_an_interrupted_caller_that_stays_connected_leaves_no_worker(fleet):
         time.sleep(0.05)
     process.stdin.write("\n")
     finish(process)
+
+
+def test_a_ray_client_that_loses_its_connection_says_so_and_ends(fleet):
+    Cache().entries.mkdir()
+    head, address = fleet.cluster.nodes[0], fleet.cluster.client_address
+    job = f'factory = "models.py:waits"\nparams.trap = "{Path("trap").absolute()}"'
+    process = fleet.compile(job, address=address, RAY_CLIENT_RECONNECT_GRACE_PERIOD="0")
+    fleet.trapped(process)
+    send(signal.SIGKILL, [pid for pid in head.processes() if b"specific-server" in command_line(pid)])
+    _, errors = process.communicate(timeout=120)
+    assert process.returncode == 1
+    assert f"orchestrate: the connection to the Ray cluster at '{address}' was lost\n" in errors, errors
 
 
 def test_the_example_runs_as_a_ray_job(fleet):

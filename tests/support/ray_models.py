@@ -31,18 +31,18 @@ def after_each_trace(action):
     logging.getLogger("orchestrator").addFilter(notice)
 
 
+def waits(trap):
+    with contextlib.suppress(FileExistsError):
+        Path(trap).symlink_to(f"{os.environ['ORCHESTRATE_CACHE_DIR']}/{os.getpid()}")
+        time.sleep(600)
+
+
 def net(width=1, unused=None, trap=None, spare="nothing"):
     """The first worker to trace one outside the cache `spare` says where it is in the file `trap`, and hangs."""
     cache = os.environ["ORCHESTRATE_CACHE_DIR"]
     print(f"built in {Path(cache).parents[3].name}")
-
-    def hang():
-        with contextlib.suppress(FileExistsError):
-            Path(trap).symlink_to(f"{cache}/{os.getpid()}")
-            time.sleep(600)
-
     if trap and not cache.startswith(spare):
-        after_each_trace(hang)
+        after_each_trace(lambda: waits(trap))
     return Net(width).eval(), (torch.randn(2, 4),)
 
 

@@ -26,7 +26,7 @@ from .. import pool
 from ..backlog import Backlog
 from . import shipping, slot
 from .demand import Demand
-from .joining import joined
+from .joining import LOST, check_connection, joined
 from .mailbox import Letter, Mailbox, Question, Stage
 from .nodes import Nodes, among
 
@@ -119,6 +119,7 @@ class _Driver:
         self._backlogs = {target: Backlog(work) for target, work in by_target.items()}
         watched = -_WATCH
         while len(self._replies) < len(self._work):
+            check_connection()
             if time.monotonic() - watched >= _WATCH:
                 watched = time.monotonic()
                 self._watch()
@@ -130,7 +131,8 @@ class _Driver:
     def close(self) -> None:
         """End the tasks and the slots, which would otherwise last as long as a caller that stays connected."""
         mailbox = self._shared.mailbox
-        with contextlib.suppress(RayError, ConnectionError):
+        with contextlib.suppress(RayError, *LOST):
+            check_connection()
             for demand in self._demands.values():
                 demand.withdraw()
             for attempt in self._attempts.values():
@@ -139,7 +141,9 @@ class _Driver:
             for mail in (self._mail, mailbox.collect.remote()):  # A task's last words can arrive after its result.
                 self._read(ray.get(mail, timeout=_FAREWELL))
             ray.wait([ending], timeout=_FAREWELL)
-        ray.kill(mailbox)
+        with contextlib.suppress(*LOST):
+            check_connection()
+            ray.kill(mailbox)
 
     def _watch(self) -> None:
         if dead := self._nodes.refresh():

@@ -13,6 +13,13 @@ from ray.exceptions import RayError
 
 from ...errors import Error, UsageError
 
+LOST: tuple[type[Exception], ...] = (ConnectionError,)
+"""What a call raises when its connection to the cluster has gone."""
+with contextlib.suppress(ImportError):  # The `ray://` client lets gRPC's own error through. A bare Ray has neither.
+    import grpc
+
+    LOST += (grpc.RpcError,)
+
 _KNOCK = 10.0
 """Seconds for the cluster's address to accept a connection."""
 _CLIENT_PORT = 10001
@@ -29,8 +36,16 @@ def joined(address: str) -> Iterator[None]:
             _join(os.environ.get("RAY_ADDRESS") or address if address == "auto" else address)
         try:
             yield
-        except (RayError, ConnectionError) as error:
+        except RayError as error:
             raise Error(f"the Ray cluster at {address!r} failed: {error}") from error
+        except LOST as error:
+            raise Error(f"the connection to the Ray cluster at {address!r} was lost") from error
+
+
+def check_connection() -> None:
+    """Once any thread has found a `ray://` connection lost, the next call would start or join a cluster anew."""
+    if not ray.is_initialized():
+        raise ConnectionError
 
 
 def _join(address: str) -> None:
