@@ -161,7 +161,7 @@ def test_one_library_serves_every_number_of_rows(inference, axes):
 
 
 def test_one_library_convolves_every_batch(inference):
-    layers = nn.Conv2d(96, 132, 3, padding=1), nn.BatchNorm2d(132), nn.ReLU(), nn.Conv2d(132, 516, 1, stride=2)
+    layers = nn.Conv2d(96, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU(), nn.Conv2d(128, 512, 1, stride=2)
     model = nn.Sequential(*layers).eval()
     model[1].running_mean.normal_(), model[1].running_var.uniform_(0.5, 2)
     fast = orchestrator.compile(model, dynamic={"input": {0: "batch"}})

@@ -48,9 +48,7 @@ def convolution(
     patches = x.unfold(2, window[0], stride[0]).unfold(3, window[1], stride[1]).permute(0, 2, 3, 1, 4, 5)
     matrix = weight.view(channels, -1).t()
     rows = patches.clone(memory_format=torch.contiguous_format).view(batch * height * width, matrix.shape[0])
-    product = products.in_tiles(setting, rows, matrix)
-    if product is None:
-        product = products.by_column_slices(rows, matrix)
+    product = products.by_column_slices(rows, matrix)
     if bias is not None:
         product = product + bias
     # Later views rely on the plain strides. Inductor drops `plain`, and makes this copy only where something can tell.
