@@ -1,5 +1,7 @@
 """Real builds for a GPU that is not there. They need a CUDA build of torch and a toolkit."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,6 +52,5 @@ def test_a_second_build_repeats_a_kernel_and_neither_names_a_gpu(inference, monk
     wrapper, calls = sources[-1]
     assert "container->run(" not in wrapper
     assert "was compiled as" not in wrapper
-    assert "aoti_torch_cuda_randn" in wrapper
-    assert '"type": "cuda", "index": null' in calls
-    assert '"type": "cuda", "index": 0' not in calls
+    assert re.search(r"aoti_torch_cuda_randn\(.*this->device_idx_", wrapper)
+    assert '"index": 0' not in (calls or "")  # Some releases call `rand_like` by name.

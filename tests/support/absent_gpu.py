@@ -58,7 +58,7 @@ def pretend(monkeypatch, folder):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
     target = GPUTarget("cuda", 90, 32)
     utils = SimpleNamespace(
-        load_binary=lambda *args: (1, 1, 32, 0, 1024), get_device_properties=lambda index: {"max_shared_mem": 232448}
+        load_binary=lambda *args: (None, 1, 32, 0, 1024), get_device_properties=lambda index: {"max_shared_mem": 232448}
     )
     active = SimpleNamespace(
         get_current_target=lambda: target,
