@@ -57,6 +57,8 @@ def main() -> int:
         passed &= _test(options.procs, deadline - (0 if options.only else options.seconds / 2))
     if options.only != "tests":
         passed &= _report(_measure(options.device, options.procs, deadline))
+        if options.device == "cpu":
+            print("\nThese were tiny versions of the models, on the CPU. The figures say nothing of a GPU.")
     return 0 if passed else 1
 
 
