@@ -53,7 +53,8 @@ def pretend(monkeypatch, folder):
         monkeypatch.setattr(CudaInterface, name, staticmethod(getattr(torch.cuda, name)))
     for name in ("exchange_device", "maybe_exchange_device"):
         monkeypatch.setattr(CudaInterface, name, staticmethod(lambda index: 0))
-    monkeypatch.setattr(CudaInterface, "is_available", staticmethod(lambda: True))
+    for name in ("is_available", "is_bf16_supported"):
+        monkeypatch.setattr(CudaInterface, name, staticmethod(lambda **keywords: True))
     monkeypatch.setattr(CudaInterface.Worker, "get_device_properties", staticmethod(lambda *args: PROPERTIES))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
     target = GPUTarget("cuda", 90, 32)
