@@ -48,6 +48,9 @@ class Details(NamedTuple):
     axes in memory, outermost first. It must be copied into that order, or a `view` of it could fail."""
     mutated: Sequence[int] = ()
     """The inputs that are changed in place."""
+    views: Sequence[tuple[int, int, list[int | str], list[int | str], int | str]] = ()
+    """The outputs that are views of such an input, of which a library gives only copies: the output, the input, and
+    the view's shape, strides and offset."""
     exposed: Sequence[int] = ()
     """The inputs for which a copy would not do: they are changed, handed out, or read past their strides."""
     faults: Sequence[str] = ()

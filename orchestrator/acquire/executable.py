@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arguments.call import Shape, sizes_in
 from ..arguments.layouts import made_dense
 from ..cache import targets
 from ..cache.store import Entry
 from ..compat import cuda, private
 from ..details import Details
 from ..errors import Damaged, IndexOutOfRange, RunError, Unopenable
+from ..notation import evaluate
 from .autograd import Recompute, differentiable_outputs
 
 _OMP_PAUSE_HARD = 2
@@ -61,6 +63,8 @@ class Executable:
         outputs = (
             differentiable_outputs(self, tensors, recompute) if "backward" in self._libraries else self.forward(tensors)
         )
+        for view in self.details.views:
+            outputs[view[0]] = self._view_of(tensors, *view[1:])
         if self._returns is not None:
             outputs = [*map((outputs + tensors).__getitem__, self._returns)]
         for at, order in self.details.axis_orders:  # The check has seen eager lay these out otherwise than the trace.
@@ -78,6 +82,12 @@ class Executable:
         if self.mutated:
             torch.autograd.graph.increment_version([tensors[index] for index in self.mutated])
         return results
+
+    def _view_of(self, tensors: list[Tensor], index: int, shape: Shape, strides: Shape, offset: int | str) -> Tensor:
+        shapes = [shape for _, _, shape in self.details.inputs]
+        free, base = sizes_in(shapes, tensors[: len(shapes)]) or [], tensors[index]
+        sizes, steps = ([evaluate(size, free) for size in each] for each in (shape, strides))
+        return base.as_strided(sizes, steps, base.storage_offset() + evaluate(offset, free))
 
     def run(self, role: str, tensors: list[Tensor]) -> list[Tensor]:
         try:

@@ -1,10 +1,13 @@
 """The private functions of Inductor that `compiler.cures` replaces, each as its owner and its name."""
 
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .patches import all_patched
 from .releases import essential
 
 with essential():
@@ -92,3 +95,8 @@ def in_place_form(operator: Any) -> Any:
     """The operator that makes the same change to its first argument, or None."""
     found = reinplace.inplaceable_ops.get(operator)
     return found and found.inplace_op
+
+
+def replaced(replacements: Mapping[Hook, Callable[..., Any]]) -> contextlib.AbstractContextManager[None]:
+    """On this thread, each hook calls its replacement, with the original first."""
+    return all_patched(replacements)

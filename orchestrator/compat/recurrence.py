@@ -16,7 +16,7 @@ with essential():
     _without_exclusion = torch._C._SetExcludeDispatchKeyGuard
 
 NAMESPACE = "orchestrate"
-_library = torch.library.Library(NAMESPACE, "DEF")
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _ARGUMENTS = "Tensor[] tensors, str kind, bool has_biases, bool bidirectional"
 """The tensors are the input, with time first, then the first states, then the weights."""
 

@@ -180,3 +180,14 @@ def test_gradients_under_autocast(training):
     found, expected = ([y, *torch.autograd.grad(y.square().sum() / 8, [x, *model.parameters()])] for y in outputs)
     torch.testing.assert_close(found, expected, atol=2e-2, rtol=2e-2)
     built_with_passes(fast)
+
+
+@pytest.mark.skipif(TARGET == "native", reason="tiles need AVX2")
+def test_an_int8_weight_is_converted_in_registers(inference, monkeypatch):
+    read, product = set(), tiles.product
+    monkeypatch.setattr(tiles, "product", lambda x, weight, ways: read.add(weight.dtype) or product(x, weight, ways))
+    codes = torch.randint(-127, 128, (200, 128), dtype=torch.int8)
+    fast = orchestrator.compile(lambda x: x @ codes.t().to(x.dtype), dynamic={"x": {0: "rows"}}, target=TARGET)
+    for x in (torch.randn(rows, 128) / 100 for rows in (5, 1, 40)):
+        torch.testing.assert_close(fast(x), x @ codes.t().float(), atol=1e-4, rtol=1e-4)
+    assert (read, built_with_passes(fast)["conditions"]) == ({torch.int8}, ["s0 >= 1"])

@@ -181,3 +181,15 @@ def test_a_gru_and_an_rnn_take_any_length_and_restart_without_a_trace(inference,
             for x in (torch.randn(2, length, 4) for length in lengths):
                 assert_same(results(fast, x), results(model, x))
     assert (len(inference.events("compile")), len(inference.events("trace"))) == (1, 1)
+
+
+def test_a_view_of_what_was_written_shares_its_memory():
+    model = Lambda(lambda self, x: (x.add_(1)[1:].t(), self.state.mul_(2)[-1]), state=torch.ones(2, 2))
+    fast = orchestrator.compile(model, dynamic=FREE, fullgraph=True)
+    for count in (3, 5):
+        x = torch.zeros(count + 1, 2)[1:]
+        rest, last = fast(x)
+        rest += 1
+        last.zero_()
+        assert (x.tolist(), model.state[1].tolist()) == ([[1, 1]] + [[2, 2]] * (count - 1), [0, 0])
+    assert statuses(fast) == ["compiled"]

@@ -9,7 +9,6 @@ from torch import fx
 
 from ...compat import inductor_hooks as hooks
 from ...compat import python_kernels
-from ...compat.patches import all_patched
 from ..build.inductor import Site
 from . import aten_calls, layouts, trusted, writes
 
@@ -149,7 +148,7 @@ CAUTIONS = (
 def applied(site: Site, level: int) -> Iterator[Site]:
     """Builds in here, at the site that this gives, have every cure and the cautions up to `CAUTIONS[level]`."""
     cures = [*CURES, *(caution.cure for caution in CAUTIONS[: level + 1])]
-    with all_patched({hook: new for cure in cures for hook, new in cure.patches.items()}):
+    with hooks.replaced({hook: new for cure in cures for hook, new in cure.patches.items()}):
         yield site._replace(
             settings={**site.settings, **{name: value for cure in cures for name, value in cure.settings.items()}},
             post_passes=[*site.post_passes, *(rewrite for cure in cures for rewrite in cure.passes)],

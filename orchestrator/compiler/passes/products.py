@@ -54,7 +54,7 @@ def addmm(
     is_narrow = x.dtype in (torch.bfloat16, torch.float16) and not setting.has_16_bit_products
     if x.dtype != torch.float32 and not is_narrow:
         return None
-    product = _in_tiles(setting, x, weight)
+    product = in_tiles(setting, x, weight)
     if product is None:
         product = _in_float32(setting, x, weight) if is_narrow else _in_slices(setting, x, weight)
     if product is None:
@@ -63,7 +63,7 @@ def addmm(
     return (product if bias is None else product + bias).to(x.dtype)
 
 
-def _in_tiles(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
+def in_tiles(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
     """The product in float32, if the weight is stored as in `nn.Linear` and generated loops beat MKL on these rows."""
     rows, (inner, columns) = x.shape[0], weight.shape
     if not setting.lanes or not weight.t().is_contiguous() or min(inner, columns) < _NARROWEST_SLICE:

@@ -5,14 +5,13 @@ to leave it alone. It chooses by shapes and the target alone, and asks nothing a
 would become a condition of the executable.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..graph import Graph
-from . import convolutions, products
+from . import convolutions, products, quantized
 from .setting import Setting
 
 aten = torch.ops.aten
@@ -35,7 +34,16 @@ def for_graph(graph: Graph, target: str, is_lean: bool) -> Rewrite:
     """The passes were chosen for the libraries that torch uses on x86, so other targets get none."""
     if not target.startswith("x86") or "+" in target or not torch.backends.mkl.is_available():
         return unchanged
-    return functools.partial(rewritten, Setting.of(graph, target, is_lean))
+    setting = Setting.of(graph, target, is_lean)
+    int8 = quantized.Int8Products(setting)
+
+    def compute(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if (result := int8.product(operator, args)) is None:
+            result = rewritten(setting, operator, args, kwargs)
+        int8.note(operator, args, result)
+        return result
+
+    return compute
 
 
 def rewritten(setting: Setting, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -280,6 +280,12 @@ class Tracer(DispatchMode):
         shared = dict(owners)
         storages = [shared.setdefault(storage_of(self._fakes[name]), name) for name in outputs]
         exposed = {*written, *names, *storages, *map(owners.get, self._strided)}
+        views = [
+            (position, indices[owner], *self._place_within(self._fakes[name], self._fakes[owner]))
+            for position, (name, owner) in enumerate(zip(outputs, storages, strict=True))
+            if owner in written
+        ]
+        extras = extras | ({"views": views} if views else {})
         extras = extras | ({"recurs": True} if self._recurs else {})
         extras = extras | ({"asserts_faults": True} if self.faults.can_wait() else {})
         return Graph(
@@ -302,6 +308,11 @@ class Tracer(DispatchMode):
         """The graph holds no device's index, so its executable would put the tensor on its own GPU."""
         if device.type == "cuda" and device != self.symbols.device:
             raise Untraceable(f"it uses {device}, and its inputs and weights are on {self.symbols.device}")
+
+    def _place_within(self, view: Tensor, base: Tensor) -> tuple[list[Any], list[Any], Any]:
+        if view.dtype != base.dtype or view.is_conj() or view.is_neg():
+            raise Untraceable("it changes a tensor in place, and returns that memory as another type")
+        return *self.layout_of(view), self.symbols.size(view.storage_offset())
 
     def _has_value(self, fake: Tensor) -> bool:
         return id(fake) in self._values and storage_of(fake) not in self._writes
