@@ -92,6 +92,8 @@ def _drafts_of(request: Request, lookup: Lookup) -> Iterator[tuple[Draft, DryRun
                     continue
                 met.evidence = Evidence(traced.passes, False)
                 raise
+        elif request.call.carried_ints:
+            continue  # Only replay notes where Python's ints part ways with a library's.
         if not observed and not is_on_path:
             continue
         if doubt:

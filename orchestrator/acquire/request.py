@@ -120,8 +120,8 @@ class Request(Forward):
             elif call.carried == sorted(carried):
                 form = copy.copy(self)
                 form.call, form.parts = call, self.parts | ({CARRIED_PART: "\n".join(carried)} if carried else {})
-                ints = [path for path, part in call.parts if path in carried and part.kind is int]
-                form.also_free({**self._axes, **{carrier_name(path): {0: carrier_name(path)} for path in ints}})
+                ints = [*map(carrier_name, call.carried_ints)]
+                form.also_free({**self._axes, **{name: {0: name} for name in ints}})
                 yield form
 
     @property

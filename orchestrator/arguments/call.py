@@ -73,10 +73,19 @@ class Call:
         found = sorted((part.position, path, part.role) for path, part in self.parts if type(part) is loose.Loose)
         self.roles = {path: role for _, path, role in found}
         """Of the loose arguments, in the order of the call."""
+        symbolic = [
+            path
+            for _, path, role in found
+            if role == loose.WATCHED or (role == loose.CARRIED and dict(self.parts)[path].kind is float)
+        ]
+        self.number_order = sorted(range(len(symbolic)), key=symbolic.__getitem__)
+        """The index of each among the leaves' numbers. Conditions name them sorted by path, as the inputs are."""
+        self.numbers = {symbolic[index]: leaves.numbers[index] for index in self.number_order}
         self.found_read: set[str] = set()
         """Those that were taken for unread, until a dry run read them."""
         carried = [path for path, role in self.roles.items() if role == loose.CARRIED]
         self.carried = sorted(carried)
+        self.carried_ints = [path for path in self.carried if path not in self.numbers]
         self.parts += sorted(zip(map(loose.carrier_name, carried), itertools.count(len(leaves.tensors) - len(carried))))
         paths: dict[int, str] = {}
         for path, part in self.parts:
@@ -99,7 +108,7 @@ class Call:
     def symbols(self, shapes: Sequence[Shape]) -> list[Any] | None:
         """The values of `s0`, `s1`, ...: the free sizes, and then the loose numbers. None if `shapes` do not fit."""
         sizes = sizes_in(shapes, self.inputs)
-        return None if sizes is None else [*sizes, *self.leaves.numbers]
+        return None if sizes is None else [*sizes, *self.numbers.values()]
 
     @property
     def shapes(self) -> list[Shape]:

@@ -20,6 +20,7 @@ _FUNCTIONS = {
     **{"sym_float": "float", "trunc": "math.trunc", "floor": "math.floor", "ceil": "math.ceil"},
     **{"sym_sqrt": "math.sqrt", "round": "round"},
 }
+_LARGEST_SYMBOL, _WORD = 2.0**31, 2**63
 
 
 class Assumptions:
@@ -64,21 +65,35 @@ class _Node:
     def __init__(self, text: str, assumptions: Assumptions) -> None:
         self.text = text
         self.value = evaluate(text, assumptions.sizes)
+        self.bound: float = _LARGEST_SYMBOL if "s" in text else abs(self.value)
+        """About the most that its magnitude can be."""
         self._assumptions = assumptions
 
     def __getattr__(self, name: str) -> Callable[..., "_Node"]:
         if name in _OPERATORS:
             return lambda other: self._combine(_OPERATORS[name], other)
         if name in _FUNCTIONS:
-            return lambda *rest: self._make(
-                f"{_FUNCTIONS[name]}({', '.join(getattr(node, 'text', repr(node)) for node in (self, *rest))})"
-            )
+            return lambda *rest: self._apply(_FUNCTIONS[name], rest)
         raise AttributeError(name)
+
+    def _apply(self, function: str, rest: Sequence[Any]) -> "_Node":
+        nodes = (self, *rest)
+        result = self._make(f"{function}({', '.join(getattr(node, 'text', repr(node)) for node in nodes)})")
+        result.bound = max(getattr(node, "bound", 0) for node in nodes)
+        return result
 
     def _combine(self, sign: str, other: "_Node") -> "_Node":
         if sign in ("/", "//", "%") and "s" in other.text:  # Python raises at 0, where a library would not.
             self._assumptions.assume(f"({other.text}) {'!=' if other.value else '=='} 0")
-        return self._make(f"({self.text}) {sign} ({other.text})")
+        result = self._make(f"({self.text}) {sign} ({other.text})")
+        result.bound = (
+            math.inf if sign in ("**", "<<") else self.bound * other.bound if sign == "*" else self.bound + other.bound
+        )
+        if result.is_int() and result.bound >= _WORD:  # A library computes in 64 bits, and Python in any number.
+            if abs(result.value) >= _WORD:
+                raise OverflowError("a free number has grown past 64 bits")
+            self._assumptions.assume(f"abs({result.text}) < 2**63")
+        return result
 
     def _make(self, text: str) -> "_Node":
         return _Node(text, self._assumptions)

@@ -108,7 +108,7 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         updates = [(index, leaves.outline_box(boxes[index])) for index in changed]
         outline = leaves.outline(result)
         assignments = [Assignment(*each[:3], leaves.outline(each.new)) for each in barrier.release_buffers()]
-        barrier.begin_backward()
+        barrier.begin_backward(boxes)
         with barrier.following():  # A hand-written backward runs in here.
             interceptor.finish(leaves.tensors, forward.update.loss_of(result) if forward.update else None)
     except Exception:

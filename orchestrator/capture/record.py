@@ -89,7 +89,7 @@ class Recorder(Interceptor):
         self._sure_steps: list[Step] = []
         inputs = zip(self.call.inputs, shapes, self._input_strides(shapes), strict=True)
         fakes = [tracer.input(tensor, shape, False, strides) for tensor, shape, strides in inputs]
-        self._about_floats = Assumptions([*hints, *self.call.leaves.numbers])
+        self._about_floats = Assumptions([*hints, *self.call.numbers.values()])
         self._stand_in_for_arguments(fakes, self._about_floats)
 
     def evidence(self) -> Evidence:

@@ -5,16 +5,16 @@ the TypeError which a function in C raises for one.
 """
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..arguments.call import Call
-from ..arguments.disguises import disguised, is_asked_by, seeming
+from ..arguments.disguises import disguised, is_asked_by, itself, seeming
 from ..arguments.loose import UNREAD, carrier_name
 from ..arguments.sizes import Assumptions
 from ..arguments.tree import SYMBOLIC
@@ -37,15 +37,16 @@ class StandIns:
         """One for each loose argument. `inputs` stand for the call's, and `length_of` gives the first size of one."""
         call, made = self._call, []
         parts, carriers = dict(call.parts), dict(zip(call.names, inputs, strict=True))
-        symbols = (f"s{index}" for index in itertools.count(len(self.assumptions.sizes) - len(call.leaves.numbers)))
+        first = len(self.assumptions.sizes) - len(call.numbers)
+        symbols = {path: f"s{index}" for index, path in enumerate(call.numbers, first)}
         for path, role in call.roles.items():
             kind, carrier = parts[path].kind, carriers.get(carrier_name(path))
             if role == UNREAD:
                 value: Any = _unread_class(kind)(functools.partial(self._report_read, path))
             elif kind is float:
-                value = FreeFloat(next(symbols), carrier, self)
+                value = FreeFloat(symbols[path], carrier, self)
             elif carrier is None:
-                value = self.assumptions.size(next(symbols))
+                value = self.assumptions.size(symbols[path])
             else:
                 value = -length_of(carrier) if parts[path].is_negative else length_of(carrier) - 1
             made.append(disguised(value))
@@ -67,6 +68,7 @@ class FreeFloat:
         self._value = evaluate(text, owner.assumptions.sizes)
 
     __class__ = seeming(float)
+    __copy__ = __deepcopy__ = itself
 
     @classmethod
     def __torch_function__(cls, *call: Any, **keywords: Any) -> Any:
@@ -79,6 +81,9 @@ class FreeFloat:
     def __getattr__(self, name: str) -> Any:
         getattr(self._value, name)  # Asking for what no float has says nothing about the value.
         return getattr(self.fixed(), name)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.fixed(), dtype)
 
     def __bool__(self) -> bool:
         return self.holds("{} != 0")
@@ -115,7 +120,9 @@ class FreeFloat:
         order = -1 if is_reflected else 1
         text = "({}) {sign} ({})".format(*(self.text, text)[::order], sign=_ARITHMETIC[name])
         operands = [each.tensor if type(each) is FreeFloat else each for each in (self, other)[::order]]
-        tensor = None if any(each is None for each in operands) else getattr(operator, name)(*operands)
+        # With a number on its left, the operator would multiply by the reciprocal, which rounds twice.
+        compute: Any = torch.div if name == "truediv" else getattr(operator, name)
+        tensor = None if any(each is None for each in operands) else compute(*operands)
         try:
             result = FreeFloat(text, tensor, self._owner)
         except ArithmeticError:
@@ -178,4 +185,8 @@ def _unread_class(kind: type) -> type[Unread]:
         name for base in kind.__mro__ for name, value in vars(base).items() if name[:2] == "__" and callable(value)
     }
     methods = dict.fromkeys(special - _OF_EVERY_CLASS - {"__getattr__"}, refuse)
-    return type(kind.__name__, (Unread,), methods | {"__slots__": (), "__getattribute__": look_up})
+    made = type(kind.__name__, (Unread,), methods | {"__slots__": (), "__getattribute__": look_up})
+    for pattern in (Sequence, Mapping):  # `match` asks the class itself whether it is one of these.
+        if issubclass(kind, pattern):
+            pattern.register(made)
+    return made

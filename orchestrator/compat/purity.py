@@ -44,6 +44,8 @@ FOLLOWED_CODE = (
     torch.utils.hooks.RemovableHandle.remove.__code__,
 )
 """Their files are trusted, but no step shows what these do."""
+ASKS_FOR_A_TYPE = torch.utils._pytree._get_node_type.__code__
+"""Torch's pytree is not followed, but tells a container from anything else here."""
 BUFFER_TABLE = "_buffers"
 _CALL = nn.Module._call_impl.__code__
 TRUSTED_CODE = (

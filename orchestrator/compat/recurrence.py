@@ -31,11 +31,12 @@ def _layer(tensors: list[Tensor], kind: str, has_biases: bool, bidirectional: bo
 def _gradients(given: list[Tensor], tensors: list[Tensor], *settings: Any) -> list[Tensor]:
     """The layer is run again, since what its steps have saved cannot be handed through a library."""
     with (
+        torch.inference_mode(False),
         _without_exclusion(_Keys.AutogradFunctionality, False),
         _without_exclusion(_Keys.ADInplaceOrView, False),
         torch.enable_grad(),
     ):
-        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        leaves = [(tensor.clone() if tensor.is_inference() else tensor).detach().requires_grad_() for tensor in tensors]
         found = torch.autograd.grad(_layer(leaves, *settings), leaves, given)
     # The two biases of a layer can be given one tensor, and a library takes each result for its own.
     return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
@@ -43,6 +44,13 @@ def _gradients(given: list[Tensor], tensors: list[Tensor], *settings: Any) -> li
 
 def _fake_layer(tensors: list[Tensor], kind: str, *settings: Any) -> list[Tensor]:
     steps, states = tensors[0], tensors[1 : 3 if kind == "lstm" else 2]
+    of_input, of_state = tensors[1 + len(states) :][:2]
+    # The real kernel checks no size. Comparing free ones makes their agreement a condition.
+    needed = [(steps.shape[2], of_input.shape[1]), (states[0].shape[2], of_state.shape[1])]
+    needed += [(state.shape[1], steps.shape[1]) for state in states]
+    needed += [(4 * cell.shape[2], of_state.shape[0]) for cell in states[1:]]
+    if any(found != expected for found, expected in needed):
+        raise RuntimeError("the input, the state and the weights of a recurrent layer do not agree in size")
     output = steps.new_empty(*steps.shape[:2], states[0].shape[0] * states[0].shape[2])
     return [output, *(state.new_empty(state.shape) for state in states)]
 

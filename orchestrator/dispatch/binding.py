@@ -73,6 +73,7 @@ class Binding:
         self.doubt: object = None
         """Why every process must trace the model to find this executable."""
         self._order, self._exact, self._orders = call.order, call.exact, call.orders
+        self._number_order = call.number_order
         self._keeps_orders = watch is not None  # An export has no other executable to turn to, so it copies.
         self._is_usually_laid_out = not any(call.orders)
         self._covers = conjunction(dict.fromkeys(plan.conditions))
@@ -95,7 +96,11 @@ class Binding:
         return any(map(Snapshot.holds, self.snapshots)) and self._weights_fit(*self._consulted)
 
     def covers(self, inputs: list[Tensor], numbers: Sequence[float]) -> bool:
-        return (free := sizes_in(self.plan.shapes, inputs)) is not None and is_met(self._covers, [*free, *numbers])
+        return (free := self._symbols(inputs, numbers)) is not None and is_met(self._covers, free)
+
+    def _symbols(self, inputs: list[Tensor], numbers: Sequence[float]) -> list[Any] | None:
+        free = sizes_in(self.plan.shapes, inputs)
+        return None if free is None else [*free, *map(numbers.__getitem__, self._number_order)]
 
     def can_lay_out(self, inputs: list[Tensor]) -> bool:
         if self._exact or (self._is_usually_laid_out and all(map(Tensor.is_contiguous, inputs))):
@@ -136,8 +141,7 @@ class Binding:
             return outputs[self.plan.result]
 
         def size(expression: str) -> Any:
-            free = sizes_in(self.plan.shapes, [leaves.tensors[at] for at in self._order]) or []
-            return evaluate(expression, [*free, *leaves.numbers])
+            return evaluate(expression, self._symbols([leaves.tensors[at] for at in self._order], leaves.numbers) or [])
 
         builder = tree.Builder(outputs, leaves.boxes, size)
         for index, outline in self.plan.updates:

@@ -71,19 +71,21 @@ class Barrier(Tracker):
         self.is_in_backward = False
         """There only the user's code counts, and it may assign nothing: a call would repeat that with no backward."""
         self.read_in_backward = Notes()
+        self._boxes: set[int] = set()
         self._is_constant = is_constant
         self._writes: dict[tuple[int, Any], Write] = {}
         self._private_tables: dict[int, tuple[nn.Module, _PrivateTable]] = {}
 
-    def begin_backward(self) -> None:
-        self.is_in_backward = True
+    def begin_backward(self, boxes: list[Any]) -> None:
+        self.is_in_backward, self._boxes = True, {*map(id, boxes)}
         self.follow_every_line()
 
     def before_reading(self, frame: FrameType, expression: Expression) -> None:
         if self.is_in_backward and origins.is_users(frame.f_code):
-            from .backward import note_read
+            from .backward import BackwardReads
 
-            note_read(self.read_in_backward, self.reach, frame, expression)
+            if not BackwardReads(self.read_in_backward, self.reach, self._boxes).note(frame, expression):
+                self._stop(frame, f"its backward reads `{expression.name}`, which may change after the forward")
 
     def before_opaque(self, frame: FrameType, name: str, found: Any) -> None:
         what = f"`{name}`" if _kind(found).endswith(name) else f"`{name}` ({_kind(found)})"

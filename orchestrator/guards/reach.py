@@ -41,6 +41,7 @@ _IMPLICIT_NAMES = (
     "__iter__",
     "__len__",
     "__enter__",
+    "__torch_function__",
     "forward",
     "_value_",
 )

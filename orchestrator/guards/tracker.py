@@ -26,6 +26,8 @@ from .reach import Reach
 
 _NOTABLE_NAMES = natives.LOOKUPS | natives.WRITERS | {"attrgetter", "globals", "id"}
 _COPY, _DEEP_COPY = copy.copy.__code__, copy.deepcopy.__code__
+_STAND_INS = "orchestrator.capture"
+"""The package that has their classes."""
 _CHANGEABLE = (*natives.CONTAINERS, np.ndarray)
 _HASHED_NATIVELY = (str, int, float, bool, type(None), tuple, *purity.VALUE_TYPES)
 
@@ -116,6 +118,10 @@ class Tracker:
             module, name, value = (frame.f_locals[variable] for variable in code.co_varnames[:3])
             if id(module) in reach.seen:
                 self.before_setting(frame, module, name, value)
+            return None
+        if code is purity.ASKS_FOR_A_TYPE and self._has_stand_ins:
+            if type(frame.f_locals[code.co_varnames[0]]).__module__.startswith(_STAND_INS):
+                self.before_telling(frame)
             return None
         if code is _COPY or code is _DEEP_COPY:  # These read every attribute, the second by calling itself.
             self._look_up(frame, frame.f_locals[code.co_varnames[0]], [], is_named=False)
@@ -319,7 +325,7 @@ def _told_apart(use: Use, frame: FrameType) -> list[Any]:
 def _may_be_a_stand_in(value: Any) -> bool:
     """A bare `object` is what `places` gives for a value that it cannot tell, or that the line makes."""
     kind = type(value)
-    return kind is object or kind in SYMBOLIC or kind.__module__.startswith("orchestrator.capture")
+    return kind is object or kind in SYMBOLIC or kind.__module__.startswith(_STAND_INS)
 
 
 def _entry_of(target: Expression, owner: Any, frame: FrameType) -> tuple[dict[Any, Any] | None, list[Any]]:

@@ -317,8 +317,12 @@ def test_weights_are_freed_once_the_model_is_closed_and_dropped():
 def test_dropout_between_the_layers_of_an_lstm_draws_eagers_masks():
     model, x = nn.LSTM(4, 3, num_layers=2, dropout=0.5, batch_first=True), torch.randn(2, 5, 4)
     found = []
-    for module in (orchestrator.compile(model, fullgraph=True), model):
+    for module in (fast := orchestrator.compile(model, fullgraph=True, dynamic=True), model):
         torch.manual_seed(1)
         y, (last, cell) = module(x)
-        found.append((y, last, cell, torch.autograd.grad(y.sum(), [*model.parameters()])))
+        loss = y.sum()
+        with torch.inference_mode():
+            found.append((y, last, cell, torch.autograd.grad(loss, [*model.parameters()])))
     assert_same(*found)
+    fast(torch.randn(3, 7, 4))
+    assert len(fast.outcomes) == 1

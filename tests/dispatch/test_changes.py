@@ -242,7 +242,7 @@ class Quantized(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
 
-def test_a_weight_of_a_class_that_computes_in_python_is_compiled_and_guarded():
+def test_a_weight_of_a_class_that_computes_in_python_is_compiled_and_guarded(monkeypatch):
     weight, x = torch.empty(3, 4).as_subclass(Quantized), torch.randn(2, 4)
     weight.codes, weight.scale = torch.randint(-127, 127, (3, 4), dtype=torch.int8), torch.rand(3) / 100
     model = Lambda(lambda self, x: nn.functional.linear(x, self.weight), weight=weight)
@@ -251,3 +251,10 @@ def test_a_weight_of_a_class_that_computes_in_python_is_compiled_and_guarded():
     weight.scale = weight.scale * 2
     check(fast, model, x)
     assert statuses(fast) == ["compiled"]
+    usual = Quantized.__torch_function__
+
+    def skip_linear(cls, func, types, args=(), kwargs=None):
+        return args[0] if func is nn.functional.linear else usual(func, types, args, kwargs)
+
+    monkeypatch.setattr(Quantized, "__torch_function__", classmethod(skip_linear))
+    assert fast(x) is x

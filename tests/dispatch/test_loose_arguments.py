@@ -1,11 +1,13 @@
 """Arguments that are no tensors: a number becomes free once it has changed, and what is never read costs nothing."""
 
+import copy
 import functools
 import io
 import math
 import re
 import threading
 
+import numpy as np
 import pytest
 import torch
 from support.models import assert_same, statuses
@@ -71,6 +73,34 @@ def test_a_free_int_can_be_a_position_of_either_sign_and_eagers_errors_stay():
             fast(rows, start)
 
 
+def test_a_free_int_is_not_cut_to_16_or_64_bits():
+    def scaled(x, count):
+        return x.half() / count, x * (count**3 / 1e18)
+
+    fast = orchestrator.compile(scaled, dynamic=True)
+    agree(fast, scaled, (X, 7), (X, 70_000))
+    assert statuses(fast) == ["compiled"]
+    agree(fast, scaled, (X, 3_000_000))
+
+
+def test_a_free_int_that_a_dtype_cannot_hold_is_eagers_error():
+    fast = orchestrator.compile(lambda x, most: x.clamp(max=most), dynamic=True)
+    assert fast(X.char(), 1).max() == 1
+    with pytest.raises(RuntimeError, match="overflow"):
+        fast(X.char(), 300)
+
+
+def test_an_export_tells_free_numbers_apart_in_any_order_of_keywords():
+    def pick(x, y, low, high):
+        return x if low > 0 else y, low, high
+
+    fast = orchestrator.compile(pick, dynamic=True)
+    for low in (1.0, -1.0):
+        fast(X, -X, low=low, high=2.0)
+    fast.export(file := io.BytesIO())
+    assert_same(orchestrator.load(file)(X, -X, high=5.0, low=-3.0), (-X, -3.0, 5.0))
+
+
 def test_a_free_float_gives_gradients_and_trains_a_step():
     class Tempered(nn.Linear):
         def forward(self, x, temperature):
@@ -114,6 +144,13 @@ def _parsed(text):
         return False
 
 
+def _matching(value):
+    match value:
+        case [_, _] | {"mode": "c"}:
+            return True
+    return False
+
+
 def _swallowing(text):
     try:
         return text == "c"
@@ -134,7 +171,15 @@ def _swallowing(text):
         (lambda value: "c" in str(value), [["a"], ["b"], ["c"]]),
         (lambda value: len(value) > 2, [[1], [1, 2], [1, 2, 3]]),
         (lambda value: value["mode"] == "c", [{"mode": mode, "id": mode} for mode in "abc"]),
+        (_matching, [(1,), (1, 2, 3), (4, 5)]),
+        (_matching, [{"mode": mode} for mode in "abc"]),
+        (lambda value: len(torch.utils._pytree.tree_leaves(value)) > 2, [["a"], ["a", "b"], ["a", "b", "c"]]),
         (lambda value: value > 2, [1, 2, 3]),
+        (lambda value: (value > 2) is True, [1, 2, 3]),
+        (lambda value: copy.deepcopy([value])[0] > 2, [1, 2, 3]),
+        (lambda value: copy.copy(value) > 2, [1.0, 2.0, 3.0]),
+        (lambda value: hasattr(value, "real") and value > 2, [1, 2, 3]),
+        (lambda value: np.asarray(value).dtype.kind == "f" and value > 2, [1.0, 2.0, 3.0]),
         (lambda value: value % 3 == 0, [1, 2, 3]),
         (lambda value: f"{value}" == "3", [1, 2, 3]),
         (lambda value: {3: True}.get(value), [1, 2, 3]),

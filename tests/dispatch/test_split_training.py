@@ -1,5 +1,9 @@
 """Gradients are eager's where one executable could not give them, or the error says so."""
 
+import contextlib
+import dataclasses
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -158,7 +162,22 @@ def test_a_step_refuses_a_hook_on_every_optimizer():
         step(rows())
 
 
-def test_state_that_a_hand_written_backward_reads_may_not_change_before_it_runs(training):
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    strength: float = 2
+
+
+@pytest.mark.parametrize(
+    ("read", "change", "can_be_watched"),
+    [
+        (lambda owner: owner.strength, lambda owner: setattr(owner, "strength", 5), True),
+        (lambda owner: owner.table["a"]["b"], lambda owner: owner.table["a"].update(b=5), True),
+        (lambda owner: owner.slotted.strength, lambda owner: setattr(owner.slotted, "strength", 5), True),
+        (lambda owner: getattr(owner, "strength", 1), lambda owner: setattr(owner, "strength", 5), False),
+        (lambda owner: float(owner.array[0]), lambda owner: owner.array.fill(5), False),
+    ],
+)
+def test_state_that_a_hand_written_backward_reads_is_never_stale(read, change, can_be_watched):
     class Reverse(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, owner):
@@ -167,13 +186,13 @@ def test_state_that_a_hand_written_backward_reads_may_not_change_before_it_runs(
 
         @staticmethod
         def backward(ctx, gradient):
-            return -ctx.owner.strength * gradient, None
+            return -read(ctx.owner) * gradient, None
 
-    model, x = Lambda(lambda self, x: Reverse.apply(x, self), strength=2), torch.ones(3, requires_grad=True)
-    fast = orchestrator.compile(model, fullgraph=True)
-    loss = fast(x).sum()
+    state = {"strength": 2.0, "table": {"a": {"b": 2.0}}, "slotted": Slotted(2.0), "array": np.full(1, 2.0)}
+    model, x = Lambda(lambda self, x: Reverse.apply(x, self), **state), torch.ones(1, requires_grad=True)
+    loss = orchestrator.compile(model)(x).sum()
     model.eval().unrelated = 1
-    assert torch.autograd.grad(loss, x, retain_graph=True)[0].tolist() == [-2] * 3
-    model.strength = 5
-    with pytest.raises(orchestrator.UsageError, match="changed since the forward"):
-        loss.backward()
+    assert torch.autograd.grad(loss, x, retain_graph=True)[0] == -2
+    change(model)
+    with pytest.raises(orchestrator.UsageError, match="changed since") if can_be_watched else contextlib.nullcontext():
+        assert torch.autograd.grad(loss, x)[0] == -5

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ...compat import tracing
 from ..cures.trusted import named_arguments
 from ..graph import flatten
+from . import free_scalars
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -42,6 +43,9 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
     tracer.picks.refuse_writes(written(operator, args, kwargs))
     if operator.namespace == "aten":
         faults.make_safe(operator, args, kwargs)
+        if (scaled := free_scalars.scaled_in_float32(tracer, operator, args, kwargs)) is not None:
+            return scaled
+        free_scalars.fix_those_that_overflow(operator, args, kwargs)
     result = tracer.emit(operator, *args, **kwargs)
     if operator is aten.cat.default and sum(not statically_known_true(part.numel() == 0) for part in args[0]) == 1:
         # Inductor drops such a cat, and with it the layout that later views rely on.
