@@ -40,7 +40,7 @@ _BURST = 10
 """After this many faults, the workers get to finish a compile. They might otherwise never live long enough."""
 _PATIENCE = 180
 _GRACE = 3
-"""Seconds in which the children of a killed worker must be gone."""
+"""Seconds in which the children of a killed worker must have been killed too."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 Role = Callable[[random.Random, Path], str]
@@ -199,10 +199,13 @@ class _Soak:
         self._await_a_compile()
         (self._folder / "end").touch()
         self._wait(lambda: not any(w.is_alive() for w in self._workers), _PATIENCE, "a worker does not finish")
-        self._wait(lambda: not descendants(os.getpid()), _GRACE, "a process is left")
+        self._wait(lambda: not _living(), _GRACE, "a process is left")
+        self._wait(lambda: not descendants(os.getpid()), _PATIENCE, "a killed process does not end")
         upkeep.clear(cache := Cache())
         if left := [path for path in cache.root.rglob("*") if path.is_file()]:
             raise Failure(f"clearing the cache left {left}")
+        if left := [*(self._folder / "temporary").glob("orchestrate-*")]:
+            raise Failure(f"killed workers left {left}")
         return self._faults + self._tally()
 
     def _start(self, role: Role) -> BaseProcess:
@@ -229,7 +232,7 @@ class _Soak:
         self._faults["kills"] += 1
         self._faults["kills with children"] += bool(children)
         self._workers[index] = self._start(self._roles[index])
-        self._wait(lambda: children.isdisjoint(descendants(os.getpid())), _GRACE, "a killed worker's child lives on")
+        self._wait(lambda: children.isdisjoint(_living()), _GRACE, "a killed worker's child lives on")
 
     def _await_a_compile(self) -> None:
         def compiles() -> int:
@@ -261,6 +264,18 @@ class _Soak:
         return Counter((self._folder / "tally").read_text().splitlines())
 
 
+def _living() -> list[int]:
+    """This process's descendants, less those that are dying. On a busy machine a background build takes seconds to."""
+
+    def is_dying(pid: int) -> bool:
+        with contextlib.suppress(OSError):
+            pending = Path(f"/proc/{pid}/status").read_text().partition("SigPnd:")[2].split()[0]
+            return bool(int(pending, 16) >> (signal.SIGKILL - 1) & 1) or not command_line(pid)
+        return True
+
+    return [pid for pid in descendants(os.getpid()) if not is_dying(pid)]
+
+
 def _running() -> str:
     return "\n".join(f"{pid}: {os.fsdecode(command_line(pid))[:200]}" for pid in descendants(os.getpid()))
 
@@ -276,6 +291,8 @@ def main() -> None:
         for name in [name for name in os.environ if name.startswith("ORCHESTRATE_")]:
             del os.environ[name]
         os.environ.update(ORCHESTRATE_CACHE_DIR=f"{folder}/cache", ORCHESTRATE_LOCK_TIMEOUT=str(_LOCK_TIMEOUT))
+        os.environ["TMPDIR"] = tempfile.tempdir = f"{folder}/temporary"
+        Path(tempfile.tempdir).mkdir()
         os.environ["ORCHESTRATE_LOG"] = "error"  # Long waits and damage are warnings, and expected.
         try:
             # The workers inherit the compiler's imports, and do not each begin by building the headers.

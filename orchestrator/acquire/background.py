@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import sys
-import tempfile
 import threading
 from pathlib import Path
 
@@ -102,10 +101,9 @@ def _keep(made: Promise, draft: Draft, cache: Cache, is_portable: bool) -> None:
     try:
         with _turns[-1]:
             if is_portable:
-                with tempfile.NamedTemporaryFile("w", prefix="orchestrate-") as file:
-                    json.dump([draft, made.reason], file)
-                    file.flush()
-                    toolchain.run([sys.executable, "-P", "-m", __name__, file.name, cache.root], doing="the worker")
+                with cache.scratch() as folder:  # If this process is killed, the next prune removes it.
+                    _write(file := folder / "draft", json.dumps([draft, made.reason]))
+                    toolchain.run([sys.executable, "-P", "-m", __name__, file, cache.root], doing="the worker")
             else:
                 fulfil(draft, cache, made.reason)
     except (Error, OSError) as error:
