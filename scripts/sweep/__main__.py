@@ -25,7 +25,7 @@ _journal = click.option(
 
 @click.group()
 def main() -> None:
-    """Each command prints every case that is not right, then the counts. It exits 1 if a library was at fault."""
+    """Each command prints every case that is refused or at fault, then the counts. It exits 1 if a library was at fault."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # Batches are forked.
     compiler.preload()
@@ -41,9 +41,17 @@ def main() -> None:
 @click.option("--gradients/--no-gradients", default=True, help="For floating-point dtypes.")
 @_free
 @click.option("--batch", default=24, help="Cases in one library.")
+@click.option("--quick", is_flag=True, help="Pass over a graph if smaller ones make all the same kinds of call.")
 @_journal
 def operators(
-    pattern: str, modules: bool, dtypes: list[str], gradients: bool, batch: int, journal: Path | None, **rest: Any
+    pattern: str,
+    modules: bool,
+    dtypes: list[str],
+    gradients: bool,
+    batch: int,
+    journal: Path | None,
+    quick: bool,
+    **rest: Any,
 ) -> None:
     """Torch's operators whose names match PATTERN, on ordinary and awkward values."""
     from . import catalogue
@@ -53,7 +61,7 @@ def operators(
         dtype = getattr(torch, name)
         choice = catalogue.Choice(pattern, dtype, gradients=gradients and dtype.is_floating_point, **rest)
         cases = (catalogue.module_cases if modules else catalogue.operator_cases)(choice)
-        faults += len(_report(name, batches.verdicts(cases, batch, journal)))
+        faults += len(_report(name, batches.verdicts(cases, batch, journal, quick)))
     sys.exit(bool(faults))
 
 
@@ -85,7 +93,7 @@ def _report(title: str, judged: Iterable[tuple[Case, Verdict]]) -> list[Case]:
     for case, verdict in judged:
         counts[verdict.status] += 1
         names.add(case.name.partition("[")[0])
-        if verdict.status != "right":
+        if verdict.detail:
             print(f"{title} {case.name}: {verdict.status}: {verdict.detail}", flush=True)
         if verdict.status in _FAULTS:
             faulty.append(case)

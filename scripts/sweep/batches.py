@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from orchestrator.cache.store import digest
+from orchestrator.compiler.graph import Operation
 from orchestrator.errors import CompileError, RunError
 
 from .library import Case, Trace, Verdict, judge
@@ -17,24 +18,34 @@ from .library import Case, Trace, Verdict, judge
 _CPU_SECONDS = 200
 
 
-def verdicts(cases: Iterable[Case], size: int, journal: Path | None = None) -> Iterator[tuple[Case, Verdict]]:
+def verdicts(
+    cases: Iterable[Case], size: int, journal: Path | None = None, is_quick: bool = False
+) -> Iterator[tuple[Case, Verdict]]:
     """Cases with the same graph, such as an operator's aliases, are built once and share a verdict.
 
-    The file `journal` lists the graphs that have been found right. Those are not built again.
+    The file `journal` lists the graphs that have been found right. Those are not built again. A quick sweep passes
+    over a graph if smaller ones make all the same kinds of call.
     """
     known = {*journal.read_text().split()} if journal and journal.exists() else set()
-    by_graph = collections.defaultdict(list)
+    graphs, by_graph = {}, collections.defaultdict(list)
     for case in cases:
         try:
-            key = digest(Trace([case]).graph)
+            graph = Trace([case]).graph
         except Exception as error:
             yield case, Verdict("refused", _in_one_line(error))
-            continue
-        if key in known:
-            yield case, Verdict("right")
         else:
+            graphs[key := digest(graph)] = graph
             by_graph[key].append(case)
-    remaining = iter(by_graph)
+    waiting = []
+    covered: set[tuple[str, ...]] = set()
+    for key in sorted(graphs, key=lambda key: (key not in known, len(graphs[key].operations))):
+        calls = {*map(_kind_of_call, graphs[key].operations)}
+        if key in known or (is_quick and calls <= covered):
+            yield from ((case, Verdict("right" if key in known else "passed over")) for case in by_graph[key])
+        else:
+            waiting.append(key)
+        covered |= calls
+    remaining = iter(waiting)
     while keys := [*itertools.islice(remaining, size)]:
         for key, verdict in zip(keys, judged([by_graph[key][0] for key in keys]), strict=True):
             if journal and verdict.status == "right":
@@ -69,6 +80,10 @@ def _serve(cases: Sequence[Case], writer: Connection) -> None:
     except Exception as error:
         status = "fails" if isinstance(error, RunError) else "unbuilt" if isinstance(error, CompileError) else "refused"
         writer.send(Verdict(status, _in_one_line(error)))
+
+
+def _kind_of_call(operation: Operation) -> tuple[str, ...]:
+    return operation.operator, *(type(value).__name__ for value in operation.args), *operation.kwargs
 
 
 def _in_one_line(error: Exception) -> str:

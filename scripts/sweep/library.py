@@ -36,7 +36,8 @@ class Case(NamedTuple):
 
 class Verdict(NamedTuple):
     status: str
-    """"right", "refused" (it cannot be traced), "unbuilt", "fails" (an error that eager lacks), "wrong" or "signal"."""
+    """One of "right", "passed over", "refused" (it cannot be traced), "unbuilt", "fails" (with an error that eager
+    lacks), "wrong" and "signal"."""
     detail: str = ""
 
 
