@@ -25,7 +25,7 @@ _journal = click.option(
 
 @click.group()
 def main() -> None:
-    """Each command prints every case that is refused or at fault, then the counts. It exits 1 if a library was at fault."""
+    """Each command prints the cases that are refused or wrong, then the counts. It exits 1 if a library is at fault."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # Batches are forked.
     compiler.preload()

@@ -139,6 +139,13 @@ def test_a_mask_hides_no_fault_in_the_values_beside_it(dtype, mask):
     assert not compare.is_close(found, expected)
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex_numbers_of_16_bits_can_be_compared():
+    values = torch.randn(9, dtype=torch.complex64)
+    assert compare.is_close(values.chalf(), values.chalf())
+    assert not compare.is_close(values.chalf(), (values + 1).chalf())
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_reference_multiplies_16_bit_floats_in_32_bits_and_gives_eagers_result(mode, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")

@@ -11,7 +11,10 @@ _SAMPLED = 2**14
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
-    return has_same_form(found, expected) and (torch.equal(found, expected) or not outliers(found, expected).any())
+    if not has_same_form(found, expected):
+        return False
+    is_equal = found.dtype != torch.complex32 and torch.equal(found, expected)  # Torch has no kernel for that dtype.
+    return is_equal or not outliers(found, expected).any()
 
 
 def has_same_form(found: Tensor, expected: Tensor) -> bool:
