@@ -142,6 +142,10 @@ def test_patterns_tiles_and_formulas():
         (positions, floats(19)),
         (lambda x: F.max_pool2d(x.masked_fill(x < 1, -torch.inf), 3, 2, 1), floats(1, 2, 9, 19)),
         (lambda x: F.layer_norm(x, (384,)), torch.full((2, 384), 1000.1)),
+        (
+            lambda x: (x.norm(torch.inf), x.renorm(torch.inf, 0, 1), (x * 1j).masked_fill(x > 0, torch.inf)),
+            floats(3, 5),
+        ),
         (torch.nanquantile, floats(5), torch.tensor(0.5)),
         free=[(lambda x: (x.t() + 1).flatten().repeat_interleave(2).flip(0), floats(5, 3))],
     )

@@ -1,5 +1,6 @@
 """Making a library call ATen's own kernel for an operator, in place of code that Inductor generates."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,9 @@ def decompose_if(trusts: Trust) -> Callable[..., Any]:
     """A decomposition is another implementation too, so an operator that is not trusted is kept whole."""
 
     def decompose(original: Any, mode: Any, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator is aten.scalar_tensor.default and isinstance(args[0], complex):
+            with mode:
+                return _as_tensor(args[0], kwargs["dtype"], kwargs.get("device"))
         if not _is_aten(operator) or trusts(operator, args, kwargs):
             return original(mode, operator, args, kwargs)
         if callable_form := _with_tensor_for_number(operator, args, kwargs):
@@ -80,16 +84,25 @@ def _takes_scalar(operator: Any) -> bool:
 
 
 def _cannot_be_passed(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """A library cannot hand ATen a Scalar or a float that depends on a free size, nor by name an empty list."""
+    """A library cannot hand ATen a Scalar or a float that depends on a free size.
+
+    A call by name is described in JSON, which has no infinity or NaN, and where an empty list reads as None.
+    """
     values = trusted.named_arguments(operator, args, kwargs)
     is_by_name = _takes_scalar(operator) or not inductor_hooks.has_c_function(operator)
     for argument in tracing.schema_of(operator).arguments:
         value, kind = values.get(argument.name), str(argument.type)
         if isinstance(value, _SYMBOLIC) and "int" not in kind:
             return True
+        if is_by_name and _is_not_finite(value):
+            return True
         if is_by_name and _is_empty_list(value) and argument.default_value != [] and "Optional" not in kind:
             return True
     return False
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def _is_empty_list(value: Any) -> bool:
@@ -105,7 +118,8 @@ def _with_tensor_for_number(operator: Any, args: Sequence[Any], kwargs: dict[str
     if not isinstance(number, _NUMBERS):
         return None
     overload = tracing.schema_of(operator).overload_name
-    if position and isinstance(number, (complex, *_SYMBOLIC)) and overload in ("Scalar", "Tensor_Scalar"):
+    needs_tensor = isinstance(number, (complex, *_SYMBOLIC)) or _is_not_finite(number)
+    if position and needs_tensor and overload in ("Scalar", "Tensor_Scalar"):
         operator = getattr(operator.overloadpacket, overload.replace("Scalar", "Tensor"), operator)
     if str(tracing.schema_of(operator).arguments[position].type) != "Tensor":
         return None
@@ -122,7 +136,7 @@ def _with_tensor_for_number(operator: Any, args: Sequence[Any], kwargs: dict[str
     return call
 
 
-def _as_tensor(number: Any, dtype: torch.dtype, device: torch.device) -> Any:
+def _as_tensor(number: Any, dtype: torch.dtype, device: torch.device | None) -> Any:
     if not dtype.is_complex:
         return aten.scalar_tensor.default(number, dtype=dtype, device=device)
     parts = (number.real, number.imag) if isinstance(number, complex) else (number, 0)
