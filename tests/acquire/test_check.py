@@ -24,6 +24,7 @@ from orchestrator.compiler.build import entry
 from orchestrator.compiler.graph import Input
 from orchestrator.compiler.trace import operators
 from orchestrator.details import Details
+from orchestrator.errors import RunError
 
 # Inductor's own switch for tests: each ReLU that it generates adds 1 instead.
 WRONG_RELU = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}
@@ -118,15 +119,20 @@ def test_a_background_build_is_checked_too(inference):
     assert details.check == "agrees with the model on the call's inputs"
 
 
-def test_rounding_and_undefined_memory_raise_no_alarm(inference):
+def test_rounding_and_undefined_memory_raise_no_alarm_and_an_error_has_no_backtrace(inference):
     def forward(self, x):
         centred = x - x.mean(-1, keepdim=True)
         partly_filled = x.new_empty(2, 999)
         partly_filled[0] = x[0]
-        return centred.sum(-1), centred.sum(-1) > 0, x.bfloat16().softmax(-1).argmax(-1), partly_filled
+        loss = nn.functional.binary_cross_entropy(x[0] / 200, x[1] / 200)
+        return centred.sum(-1), centred.sum(-1) > 0, x.bfloat16().softmax(-1).argmax(-1), partly_filled, loss
 
-    orchestrator.compile(Lambda(forward))(torch.randn(64, 999) + 100)
+    fast = orchestrator.compile(Lambda(forward))
+    fast(torch.randn(64, 999) + 100)
     assert [details.caution for details in published(inference)] == ["none"]
+    with pytest.raises(RunError, match="between 0 and 1") as raised:
+        fast(torch.randn(64, 999) + 300)
+    assert "\n" not in str(raised.value)
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def _with_tensor_for_number(operator: Any, args: Sequence[Any], kwargs: dict[str
         operator = getattr(operator.overloadpacket, overload.replace("Scalar", "Tensor"), operator)
     if str(tracing.schema_of(operator).arguments[position].type) != "Tensor":
         return None
-    example = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(number), number)
+    example: Any = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(number), number)
     dtype = torch.result_type(tensor, example)
     if tensor.dim() and dtype == tensor.dtype and dtype.is_floating_point:
         dtype = torch.float64  # With no axes it promotes nothing, and 16-bit kernels read it in full, as in eager.
