@@ -21,6 +21,8 @@ _MANY_ROWS = 384
 """From here on, packing the weight pays."""
 _ROWS_FOR_DOTS = 6
 """A panel of 16 rows takes about as long as this many rows by themselves."""
+_ROWS_FOR_PANELS = 256
+"""Transposing x and the result costs more as they outgrow the cache. MiniLM gains at 128 rows and loses 5% at 320."""
 _WORTH_A_ROUTINE = 2**20
 """For one row and a smaller weight, as in a classifier's head, `tiles` would add seconds to a compile for little."""
 _SUMS = (12, 8)
@@ -74,7 +76,7 @@ def in_tiles(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
     if weight.dtype != torch.float32:
         ways += [("by_panels", sys.maxsize)]
     elif setting.lanes < tiles.PANEL and weight.numel() <= _LARGEST_CACHED:
-        ways += [("by_panels", _MANY_ROWS - 1), ("whole", 0)]
+        ways += [("by_panels", _ROWS_FOR_PANELS), ("whole", 0)]
     else:  # Each panel reads the weight anew, which neither main memory nor AVX-512's pace allows for long.
         ways += [("by_panels", 2 * tiles.PANEL), ("by_slices", 0)]
     if are_fixed(rows) and not (ways := [way for way in ways if 0 < rows <= way[1]][:1]):
