@@ -39,6 +39,8 @@ _LONGEST_STOP = 5
 _BURST = 10
 """After this many faults, the workers get to finish a compile. They might otherwise never live long enough."""
 _PATIENCE = 180
+_BACKGROUND_PATIENCE = 900
+"""A background build starts a new interpreter, so it needs five times the CPU of the other workers' compiles."""
 _GRACE = 3
 """Seconds in which the children of a killed worker must have been killed too."""
 _PR_SET_CHILD_SUBREAPER = 36
@@ -116,7 +118,7 @@ def _call_split(rng: random.Random, folder: Path) -> str:
 def _call_in_background(rng: random.Random, folder: Path) -> str:
     """Go on calling until the executable has taken over from the plain model. No other role builds this one."""
     model, args = example(_MODELS + rng.randrange(_MODELS))
-    deadline, calls = time.monotonic() + _PATIENCE, 0
+    deadline, calls = time.monotonic() + _BACKGROUND_PATIENCE, 0
     with torch.no_grad(), orchestrator.compile(model, on_miss="eager") as fast:
         while not fast.outcomes:
             if (folder / "end").exists():
