@@ -146,6 +146,7 @@ def test_patterns_tiles_and_formulas():
             lambda x: (x.norm(torch.inf), x.renorm(torch.inf, 0, 1), (x * 1j).masked_fill(x > 0, torch.inf)),
             floats(3, 5),
         ),
+        (lambda x: (x > 0).index_fill(1, x.argmin(1), True), floats(3, 5)),
         (torch.nanquantile, floats(5), torch.tensor(0.5)),
         free=[(lambda x: (x.t() + 1).flatten().repeat_interleave(2).flip(0), floats(5, 3))],
     )

@@ -87,6 +87,7 @@ def _cannot_be_passed(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     """A library cannot hand ATen a Scalar or a float that depends on a free size.
 
     A call by name is described in JSON, which has no infinity or NaN, and where an empty list reads as None.
+    For a Scalar that is a bool, Inductor would write Python's `True` into the C++ of such a call.
     """
     values = trusted.named_arguments(operator, args, kwargs)
     is_by_name = _takes_scalar(operator) or not inductor_hooks.has_c_function(operator)
@@ -94,7 +95,7 @@ def _cannot_be_passed(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
         value, kind = values.get(argument.name), str(argument.type)
         if isinstance(value, _SYMBOLIC) and "int" not in kind:
             return True
-        if is_by_name and _is_not_finite(value):
+        if is_by_name and (_is_not_finite(value) or (isinstance(value, bool) and "number" in kind)):
             return True
         if is_by_name and _is_empty_list(value) and argument.default_value != [] and "Optional" not in kind:
             return True
