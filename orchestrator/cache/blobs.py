@@ -3,6 +3,10 @@
 from typing import Protocol
 
 
+class TooLarge(OSError):
+    """The back end will never take this blob, and is otherwise in order."""
+
+
 class Busy(OSError):
     """The server throttled the call, or dropped it. The same call is likely to work a moment later."""
 

@@ -26,9 +26,6 @@ with essential():
 
 __all__ = ["suggest_memory_format", "tree_leaves", "tree_map_only"]
 
-SLICES_NEED_KNOWN_BOUNDS = torch.__version__ < "2.13"
-"""Such a release gives up on a slice unless it knows on which side of a free size the bounds lie."""
-
 
 @contextlib.contextmanager
 def faking(mode: fake_tensor.FakeTensorMode) -> Iterator[None]:

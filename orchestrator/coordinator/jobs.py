@@ -42,7 +42,7 @@ def parse(fields: Any, place: str, base: Path) -> Job:
         _check(job)
         if job.backend == "poptorch":
             job = replace(job, options=_checked_table(job.options, ipu_options.KEYS, "options"))
-    except (msgspec.ValidationError, UsageError) as error:
+    except (msgspec.ValidationError, UsageError, OSError) as error:
         problem = re.sub(r"(.*) - at (?:`key` in )?`\$\.(.*)`", r"\2: \1", str(error))
         raise UsageError(f"{place}: {problem}") from None
     return job

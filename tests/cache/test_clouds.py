@@ -22,7 +22,7 @@ from email.utils import formatdate
 import pytest
 import torch
 from support import models
-from support.caching import acquire, files, run
+from support.caching import acquire, files, key_of, run
 from support.gateway import SLOW_DOWN, Answer, Request, gateway
 from support.processes import wait_until
 
@@ -217,6 +217,24 @@ def test_the_outbox_keeps_only_what_can_still_be_sent(outage, monkeypatch):
     outbox.send(cache, wait=True)
     assert files(cache.outbox) == []
     assert sorted(ask("second", model) for model in "abc") == ["compiled", "compiled", "loaded"]
+
+
+def test_wrong_credentials_lose_no_note_and_an_entry_that_is_too_large_holds_up_no_other(outage, through, monkeypatch):
+    cache, url = Cache(), os.environ["ORCHESTRATE_REMOTE"]
+    for model in "ab":
+        acquire(cache, model, remote=remote.connect(cache))
+    outage.clear()
+    as_a_new_process()
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_ACCESS_KEY_ID", "misspelt")
+        outbox.send(cache, wait=True)
+        as_a_new_process()
+    assert len(outbox.notes(cache, url)) == 2
+    through(
+        lambda request: Answer(413) if request.command == "PUT" and key_of("a") in request.path else request.forward()
+    )
+    outbox.send(cache, wait=True)
+    assert (files(cache.outbox), remote.connect(cache)._link.is_paused(), ask("second", "b")) == ([], False, "loaded")
 
 
 def test_a_reader_keeps_no_outbox_and_clear_empties_one(outage, monkeypatch):

@@ -193,3 +193,13 @@ def test_a_view_of_what_was_written_shares_its_memory():
         last.zero_()
         assert (x.tolist(), model.state[1].tolist()) == ([[1, 1]] + [[2, 2]] * (count - 1), [0, 0])
     assert statuses(fast) == ["compiled"]
+
+
+def test_a_write_to_a_slice_keeps_the_axis_free():
+    def forward(self, x):
+        y = x.clone()
+        y[:4] = 0
+        y[-5:] *= 2
+        return y
+
+    assert statuses(sweep(Lambda(forward), [9, 12, 6])) == ["compiled"]

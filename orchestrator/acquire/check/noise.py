@@ -23,6 +23,7 @@ from .samples import Sample
 _MARGIN = 3
 """A library may be this many times as far from eager as rounding has been seen to move eager."""
 _LARGER = 1000
+_NEAR = 0.05
 # How many units in the last place each run disturbs a result by, for 16-bit floats and for wider ones.
 _DISTURBANCES = ((1, 16), (1, 64), (2, 256))
 _ROUNDED_OTHERWISE = (trusted.FLOATING | trusted.PRODUCTS | {"erf", "sum"}) - {"div"}
@@ -48,7 +49,9 @@ def _explains(variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -
     if not compare.is_inexact(expected):
         return int(wrong.sum()) <= _MARGIN * int((variant != plain).sum())
     variant, plain, found, expected = (compare.as_real(tensor).double() for tensor in (variant, plain, found, expected))
-    is_undefined = variant.isfinite() != plain.isfinite()
+    # Where only eager overflows, a library may overflow otherwise or give what the variant does, and nothing else.
+    is_near = torch.isclose(found, variant, _NEAR, _NEAR * compare.typical(variant.abs().nan_to_num(0, 0, 0)))
+    is_undefined = (variant.isfinite() != plain.isfinite()) & (plain.isfinite() | ~found.isfinite() | is_near)
     error = (found - expected).where(wrong & ~is_undefined, 0).norm()
     # The rounding of far larger values, such as a mask's, says nothing about these.
     largest = max(float(expected.where(wrong, 0).nan_to_num(0, 0, 0).abs().max()), compare.typical(expected.abs()))

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any, cast
 
 from ...errors import UsageError
-from ..blobs import Blobs, Busy
+from ..blobs import Blobs, Busy, TooLarge
 from . import aws
 
 try:
@@ -137,6 +137,8 @@ class Bucket:
             what = f"HTTP {status[1]} {code[1] if code else ''}".rstrip()
             if isinstance(error, PermissionDeniedError | UnauthenticatedError):
                 return PermissionError(what)
+            if status[1] == "413" or what.endswith("EntityTooLarge"):
+                return TooLarge(what)
             return Busy(what) if status[1] in _TRY_AGAIN else OSError(what)
         if re.search(r"(?i)timed ?out", text):
             return TimeoutError("timed out")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ...timing.log import logger
-from ..blobs import Blobs, Busy
+from ..blobs import Blobs, Busy, TooLarge
 from ..store import FORMAT
 
 # A throttled call is tried again after a random share of a delay that doubles, so that a fleet spreads out. The longest
@@ -37,6 +37,8 @@ class Link:
         self.name = name
         self.on_return: dict[object, Callable[[], object]] = {}
         """What to call, on a thread of this link's, when an outage has ended. Each owner has one key."""
+        self.sending = threading.Lock()
+        """Held by the thread that sends an outbox. A note's own lock keeps out only other processes."""
         self._blobs = blobs
         self._paused_until = self._read_only_until = 0.0
         self._warned_at = -math.inf
@@ -63,7 +65,14 @@ class Link:
         return time.monotonic() < self._paused_until
 
     def is_read_only(self) -> bool:
-        """Whether the remote has lately refused a write."""
+        """Whether the remote has lately refused a write but answers a read. Wrong credentials fail both."""
+        with contextlib.suppress(Paused):
+            if self._refuses_writes():
+                self.list(f"{FORMAT}/leases")
+                return True
+        return False
+
+    def _refuses_writes(self) -> bool:
         return time.monotonic() < self._read_only_until
 
     def close(self) -> None:
@@ -73,10 +82,12 @@ class Link:
             self._watcher.join()
 
     def _ask(self, call: Callable[[], _T], write: bool) -> _T:
-        if self.is_paused() or (write and self.is_read_only()):
+        if self.is_paused() or (write and self._refuses_writes()):
             raise Paused
         try:
             return _backing_off(call)
+        except TooLarge:
+            raise
         except OSError as error:
             if write and isinstance(error, PermissionError):
                 self._stop_writing(error)
@@ -85,13 +96,13 @@ class Link:
             raise Paused from None
 
     def _stop_writing(self, error: OSError) -> None:
-        if not self.is_read_only():  # Another thread may have met the same refusal.
+        if not self._refuses_writes():  # Another thread may have met the same refusal.
             self._read_only_until = time.monotonic() + _PAUSE
             logger.warning("the remote %s refuses writes (%s); only reading it for %.0f s", self.name, error, _PAUSE)
 
     def _pause(self, error: OSError) -> None:
         now = time.monotonic()
-        self._paused_until = now + _PAUSE
+        self._paused_until, self._read_only_until = now + _PAUSE, 0.0
         # A remote that comes and goes gets one warning, and its rests keep growing.
         is_new = now - self._warned_at >= _PAUSE
         if is_new:

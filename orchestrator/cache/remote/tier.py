@@ -67,12 +67,13 @@ class Remote:
 
     def send_outbox(self) -> None:
         """Upload what this process or an earlier one could not."""
-        for note in outbox.notes(self._cache, self._link.name):
-            if self._link.is_paused():
-                return
-            with outbox.claimed(self._cache, note) as pointer:
-                if pointer:
-                    self._upload(pointer, note)
+        with self._link.sending:
+            for note in outbox.notes(self._cache, self._link.name):
+                if self._link.is_paused():
+                    return
+                with outbox.claimed(self._cache, note) as pointer:
+                    if pointer:
+                        self._upload(pointer, note)
 
     def held(
         self, name: str, timer: Timer, has_news: Callable[[], bool] = lambda: False
@@ -96,8 +97,10 @@ class Remote:
                     self._link.put(str(pointer.path.relative_to(self._cache.root)), content)
                 except Paused:
                     should_try_again = not self._link.is_read_only()
-        if not should_try_again:
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            if should_try_again:
+                os.utime(note, (0, 0))  # The newest note goes first, so this one cannot hold up the others.
+            else:
                 note.unlink()
 
     def _pull_pointers(self, names: list[str]) -> None:

@@ -92,8 +92,8 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
         return _is_safe_cast(args[0].dtype, kwargs.get("dtype") or args[0].dtype)
     if name == "index_put" and named_arguments(operator, args, kwargs).get("accumulate"):
         return False
-    if name == "scatter" and "reduce" in tracing.schema_of(operator).overload_name:
-        return False
+    if name == "scatter" and tracing.schema_of(operator).overload_name != "value":
+        return False  # Where an index is repeated, the threads of generated code would race for its place.
     if name in MOVES:
         return True
     if not dtypes | {kwargs.get("dtype") or torch.bool} <= _WIDE:

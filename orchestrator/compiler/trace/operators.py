@@ -38,7 +38,7 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
         _note_lengths_for_cudnn(tracer, named_arguments(operator, args, kwargs))
     if family is aten.select:
         _note_index_bounds(*args)
-    if family is aten.slice and (tracing.SLICES_NEED_KNOWN_BOUNDS or torch.SymInt in map(type, args)):
+    if family is aten.slice:
         _note_slice_bounds(*args, **kwargs)
     tracer.picks.refuse_writes(written(operator, args, kwargs))
     if operator.namespace == "aten":
@@ -90,7 +90,7 @@ def _note_index_bounds(tensor: Tensor, axis: int, index: Any) -> None:
 
 
 def _note_slice_bounds(tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
-    """Inductor cannot write to a slice unless it knows on which side of the axis's ends each free bound lies."""
+    """Inductor cannot write to a slice unless it knows on which side of the axis's ends each bound lies."""
     size, bounds = tensor.shape[dim], []
     for bound, default in ((start, 0), (end, size)):
         if bound is None or statically_known_true(bound == sys.maxsize):
