@@ -1,8 +1,11 @@
 """Code that Inductor alone gets wrong. It is built below the check, which would otherwise hide a cure that is lost."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
+from support.processes import run
 
 from scripts.sweep import batches, programs
 from scripts.sweep.library import Case, judge
@@ -160,12 +163,11 @@ def test_a_slice_of_the_random_programs_which_a_journal_spares_a_second_build(tm
 
 
 def test_a_slice_of_torchs_operators():
-    from scripts.sweep import catalogue
-
-    choice = catalogue.Choice(
-        "remainder|cummax|softmax|clamp|index_add|nn.functional.elu", torch.float32, 1, 0, True, False
-    )
-    assert [verdict.status for _, verdict in batches.verdicts(catalogue.operator_cases(choice), 6)] == ["right"] * 6
+    """In a process of its own, since importing torch's table of operators changes torch's settings for good."""
+    chosen = "remainder|cummax|softmax|clamp|index_add|nn.functional.elu"
+    command = "from scripts.sweep.__main__ import main; main()"
+    report = run(command, "operators", chosen, "--dtype", "float32", cwd=Path(__file__).parents[2])
+    assert report == "float32: 6 cases of 6 kinds: {'right': 6}"
 
 
 def test_shrinking_keeps_only_the_lines_that_a_fault_needs():
