@@ -203,3 +203,13 @@ def test_a_write_to_a_slice_keeps_the_axis_free():
         return y
 
     assert statuses(sweep(Lambda(forward), [9, 12, 6])) == ["compiled"]
+
+
+def test_a_size_that_a_strided_view_or_a_mask_does_not_fit_is_eagers_error():
+    mask = torch.tensor([True, False, True])
+    fast = sweep(Lambda(lambda self, x: x.as_strided((2, 2), (2, 1))), [6, 4])
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        fast(torch.randn(3))
+    fast = sweep(Lambda(lambda self, x: x.index_put([mask], x.new_ones(()))), [3])
+    with pytest.raises(IndexError, match="shape of the mask"):
+        fast(torch.randn(19))

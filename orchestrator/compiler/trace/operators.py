@@ -36,6 +36,10 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
         _note_squeezed_sizes(*args)
     if family is aten._scaled_dot_product_cudnn_attention:
         _note_lengths_for_cudnn(tracer, named_arguments(operator, args, kwargs))
+    if family in (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter):
+        _note_strided_bounds(named_arguments(operator, args, kwargs), args[0])
+    if family in (aten.index_put, aten.index_put_, aten._index_put_impl_):
+        _note_mask_sizes(*args[:2])
     if family is aten.select:
         _note_index_bounds(*args)
     if family is aten.slice:
@@ -87,6 +91,27 @@ def _note_index_bounds(tensor: Tensor, axis: int, index: Any) -> None:
     size = tensor.shape[axis] if tensor.dim() else 0
     if not (index < size if index >= 0 else -index <= size):
         raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
+
+
+def _note_strided_bounds(arguments: dict[str, Any], tensor: Tensor) -> None:
+    """At a smaller free size the view could reach past the tensor's memory. One that does already fixes the size."""
+    length: Any = tensor.untyped_storage().nbytes() // tensor.element_size()
+    offset = arguments.get("storage_offset")
+    steps = zip(arguments["size"], arguments["stride"], strict=True)
+    last = (tensor.storage_offset() if offset is None else offset) + sum((size - 1) * stride for size, stride in steps)
+    if not last < length:
+        int(length)
+
+
+def _note_mask_sizes(tensor: Tensor, indices: Sequence[Tensor | None]) -> None:
+    """Torch compares a mask with the axes that it covers only when both are real."""
+    axis = 0
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        covered = index.shape if index is not None and is_mask else tensor.shape[axis : axis + 1]
+        if any(mine != its for mine, its in zip(covered, tensor.shape[axis:], strict=False)):
+            raise IndexError("the shape of a mask does not match that of the tensor which it indexes")
+        axis += len(covered)
 
 
 def _note_slice_bounds(tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
