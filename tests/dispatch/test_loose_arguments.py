@@ -83,11 +83,16 @@ def test_a_free_int_is_not_cut_to_16_or_64_bits():
     agree(fast, scaled, (X, 3_000_000))
 
 
-def test_a_free_int_that_a_dtype_cannot_hold_is_eagers_error():
+def test_a_free_int_that_a_dtype_cannot_hold_acts_as_in_eager():
     fast = orchestrator.compile(lambda x, most: x.clamp(max=most), dynamic=True)
     assert fast(X.char(), 1).max() == 1
-    with pytest.raises(RuntimeError, match="overflow"):
-        fast(X.char(), 300)
+    try:
+        expected = X.char().clamp(max=300)
+    except RuntimeError:  # Newer releases of torch take such a bound.
+        with pytest.raises(RuntimeError, match="overflow"):
+            fast(X.char(), 300)
+    else:
+        assert_same(fast(X.char(), 300), expected)
 
 
 def test_an_export_tells_free_numbers_apart_in_any_order_of_keywords():
