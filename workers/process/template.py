@@ -40,14 +40,15 @@ class _Worker:
     channel: Connection
     anchor: Connection
     """The other end of its lifeline."""
-    dump: int
+    dump: io.FileIO
+    """A pipe for its traceback, should it crash or hang."""
     deadline: float
     ending: Reply | NeedsCompiler | None = None
 
     def close(self) -> None:
         self.channel.close()
         self.anchor.close()
-        os.close(self.dump)
+        self.dump.close()
 
 
 class _Template:
@@ -85,7 +86,7 @@ class _Template:
         self._prepare_for(work)
         ours, theirs = Pipe(duplex=False)
         line, anchor = Pipe(duplex=False)
-        dump = os.memfd_create("traceback")
+        dump, its_dump = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # A full pipe must not hold up a crash.
         pid = os.fork()
         if pid == 0:
             try:
@@ -94,14 +95,15 @@ class _Template:
                 for sibling in self._workers:
                     sibling.close()
                 lifeline.tie(line.fileno())
-                work_on(work, Context(theirs), dump)
+                work_on(work, Context(theirs), its_dump)
             except BaseException:
                 traceback.print_exc()
             finally:
                 os._exit(1)
         theirs.close()
         line.close()
-        worker = _Worker(index, work, pid, ours, anchor, dump, time.monotonic() + work.job.timeout)
+        os.close(its_dump)
+        worker = _Worker(index, work, pid, ours, anchor, io.FileIO(dump), time.monotonic() + work.job.timeout)
         self._workers.append(worker)
         self._scout = worker if self._share and work.job.source not in self._sources else None
         self._sources.add(work.job.source)
@@ -173,7 +175,7 @@ def _death(worker: _Worker, status: int) -> Reply:
 
 
 def _with_dump(problem: str, worker: _Worker) -> str:
-    dump = os.pread(worker.dump, 1 << 16, 0).decode(errors="replace")
+    dump = (worker.dump.read() or b"").decode(errors="replace")
     return f"{problem}\n{dump.partition('Extension modules:')[0]}".rstrip()
 
 
