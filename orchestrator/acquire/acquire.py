@@ -91,7 +91,10 @@ def _has_values(run: DryRun) -> bool:
 def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match | None:
     """None means that another process has published something meanwhile."""
     from .explain import explain
+    from .unread import find_for_other_shapes
 
+    if match := find_for_other_shapes(lookup):
+        return match
     request = lookup.request
     cause, reason = explain(lookup)
     facts.update(cause=cause, reason=reason)

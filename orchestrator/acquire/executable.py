@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments.call import Shape, sizes_in
-from ..arguments.layouts import made_dense
+from ..arguments.call import Shape, free_sizes
+from ..arguments.layouts import made_dense, view_of
 from ..cache import targets
 from ..cache.store import Entry
 from ..compat import cuda, private
@@ -84,10 +84,9 @@ class Executable:
         return results
 
     def _view_of(self, tensors: list[Tensor], index: int, shape: Shape, strides: Shape, offset: int | str) -> Tensor:
-        shapes = [shape for _, _, shape in self.details.inputs]
-        free, base = sizes_in(shapes, tensors[: len(shapes)]) or [], tensors[index]
+        free, base = free_sizes([shape for _, _, shape in self.details.inputs], tensors), tensors[index]
         sizes, steps = ([evaluate(size, free) for size in each] for each in (shape, strides))
-        return base.as_strided(sizes, steps, base.storage_offset() + evaluate(offset, free))
+        return view_of(base, sizes, steps, evaluate(offset, free), base.dtype)
 
     def run(self, role: str, tensors: list[Tensor]) -> list[Tensor]:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..arguments.layouts import address_of, extent_of
+from ..arguments.layouts import address_of, extent_of, view_of
 
 Library = Callable[[list[Tensor]], list[Tensor]]
 _ALIGNMENT = 16
@@ -37,10 +37,13 @@ def aligning(library: Library, exposed: Sequence[int], mutated: Sequence[int]) -
             results = library([copies.get(at, tensor) for at, tensor in enumerate(tensors)])
             for at in copies.keys() & mutated:
                 tensors[at].copy_(copies[at])
-            originals = {address_of(copy): tensors[at] for at, copy in copies.items()}
-            return [
-                _view_of(originals[key], each) if (key := address_of(each)) in originals else each for each in results
-            ]
+            originals = {address_of(copy): tensors[at].detach() for at, copy in copies.items()}
+            for at, result in enumerate(results):
+                if (base := originals.get(address_of(result))) is not None:
+                    results[at] = view_of(
+                        base, result.shape, result.stride(), int(result.storage_offset()), result.dtype
+                    )
+            return results
 
     return call if exposed else library
 
@@ -50,9 +53,3 @@ def _aligned_copy(tensor: Tensor, is_written: bool) -> Tensor:
     to_the_end = tensor.untyped_storage().nbytes() // tensor.element_size() - int(tensor.storage_offset())
     memory = tensor.as_strided([extent_of(tensor) if is_written else to_the_end], [1])
     return memory.clone().as_strided(tensor.shape, tensor.stride())
-
-
-def _view_of(original: Tensor, view: Tensor) -> Tensor:
-    """The view of `original` that `view` is of its copy. As in eager, the two need not have one dtype."""
-    start = int(original.storage_offset()) * original.element_size() // view.element_size() + int(view.storage_offset())
-    return view.new_empty(0).set_(original.untyped_storage(), start, view.shape, view.stride())

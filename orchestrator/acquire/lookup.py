@@ -60,7 +60,7 @@ class Lookup:
         for executable in reversed([*self._loaded.values()]):
             for bucket, recording in executable.recordings:
                 if bucket in self._buckets and (
-                    match := self._try(bucket, executable.target, executable.key, recording)
+                    match := self.try_recording(bucket, executable.target, executable.key, recording)
                 ):
                     return match
         return None
@@ -78,7 +78,7 @@ class Lookup:
                     continue
                 if recording.verdict:
                     verdicts.append((pointer, recording))
-                elif match := self._try(bucket, pointer.target, pointer.key, recording):
+                elif match := self.try_recording(bucket, pointer.target, pointer.key, recording):
                     self._timer.key = match.source.key
                     return match
             for pointer, recording in verdicts:
@@ -144,7 +144,7 @@ class Lookup:
                 if (pointer, stamp := pointer.path.stat().st_ino) not in self._tried:
                     yield bucket, pointer, stamp
 
-    def _try(self, bucket: str, target: str, key: str, recording: Recording) -> Match | None:
+    def try_recording(self, bucket: str, target: str, key: str, recording: Recording) -> Match | None:
         found = self._examine(bucket, target, key, recording)
         if isinstance(found, Refusal):
             self.refusals.append(found._replace(key=key))

@@ -64,7 +64,7 @@ class CompiledStep(Executables):
         batches = self._split(leaves.tensors)
         leaves.tensors = batches[0]
         binding = self._engine.find(self._engine.kind(outline), leaves)
-        binding = binding or self._engine.find_loose(*build_arguments(outline, batches[0])[:2])
+        binding = binding or self._engine.find_loose(*build_arguments(outline, batches[0])[:2])[0]
         if not binding or binding.executable.is_promise:
             binding = self._resolve(binding, outline, batches[0])
         if not binding:

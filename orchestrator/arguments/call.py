@@ -70,13 +70,13 @@ class Call:
             for name, outline in sorted(self.arguments, key=lambda named: named[0])
             for part in tree.walk(outline, name)
         ]
-        found = sorted((part.position, path, part.role) for path, part in self.parts if type(part) is loose.Loose)
-        self.roles = {path: role for _, path, role in found}
+        found = sorted((part.position, path, part) for path, part in self.parts if type(part) is loose.Loose)
+        self.roles = {path: part.role for _, path, part in found}
         """Of the loose arguments, in the order of the call."""
         symbolic = [
             path
-            for _, path, role in found
-            if role == loose.WATCHED or (role == loose.CARRIED and dict(self.parts)[path].kind is float)
+            for _, path, part in found
+            if part.role == loose.WATCHED or (part.role == loose.CARRIED and part.kind is float)
         ]
         self.number_order = sorted(range(len(symbolic)), key=symbolic.__getitem__)
         """The index of each among the leaves' numbers. Conditions name them sorted by path, as the inputs are."""
@@ -210,7 +210,17 @@ def sizes_in(shapes: Sequence[Shape], tensors: Sequence[Tensor]) -> list[int] | 
         for expected, size in zip(shape, tensor.shape, strict=True):
             if size != (found.setdefault(expected, size) if type(expected) is str else expected):
                 return None
-    return [*found.values()]  # Symbols are numbered in this order.
+    return _by_number(found)
+
+
+def free_sizes(shapes: Sequence[Shape], tensors: Sequence[Tensor]) -> list[int]:
+    """The same for tensors that are known to fit, but for the fixed sizes of any that the forward never reads."""
+    pairs = (pair for shape, each in zip(shapes, tensors, strict=False) for pair in zip(shape, each.shape, strict=True))
+    return _by_number({symbol: size for symbol, size in pairs if type(symbol) is str})
+
+
+def _by_number(sizes: dict[str, int]) -> list[int]:
+    return [sizes[symbol] for symbol in sorted(sorted(sizes), key=len)]
 
 
 def check_dynamic(dynamic: Any) -> None:

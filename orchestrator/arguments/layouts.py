@@ -7,6 +7,7 @@ input's axes, as a channels-last image gives channels-last features. So each ord
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 Order = Sequence[int] | None
@@ -22,6 +23,14 @@ def extent_of(tensor: Tensor) -> int:
     """How many elements of memory it spans, from its first to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def view_of(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype) -> Tensor:
+    """A view of the memory of `base`, from `offset` elements past its start. As in eager, it may have another dtype."""
+    start = int(base.storage_offset()) * base.element_size() // dtype.itemsize + offset
+    if dtype == base.dtype:
+        return base.as_strided(shape, strides, start)
+    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
 
 
 def order_of(tensor: Tensor) -> Order:

@@ -81,13 +81,15 @@ class Engine:
                 return binding
         return None
 
-    def find_loose(self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry = "call") -> Binding | None:
-        """A binding that leaves some of these arguments loose."""
+    def find_loose(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry = "call"
+    ) -> tuple[Binding, tree.Leaves] | tuple[None, None]:
+        """A binding that leaves some of these arguments loose, and the leaves as it takes them."""
         for places in self.loose_places:
             outline, leaves = outline_arguments(args, kwargs, places)
             if binding := self.find(self.kind(outline, entry), leaves):
-                return binding
-        return None
+                return binding, leaves
+        return None, None
 
     def resolve(
         self, found: Binding | None, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry = "call"
@@ -109,7 +111,7 @@ class Engine:
         outline, leaves = outline_arguments(args, kwargs)
         with self.holdings.lock, children.plainly():
             self._drop_outdated()
-            if binding := self.find(self.kind(outline, entry), leaves) or self.find_loose(args, kwargs, entry):
+            if binding := self.find(self.kind(outline, entry), leaves) or self.find_loose(args, kwargs, entry)[0]:
                 return binding
             require_no_foreign_modes()
             parameters = parameter_names(self.model.forward)

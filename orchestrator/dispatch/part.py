@@ -74,12 +74,13 @@ class Part:
             return self._split.run_plainly(self, fallback, args, kwargs, entry)
         try:
             outline, leaves = outline_arguments(args, kwargs)
-            binding = engine.find((outline, private.modes(), entry), leaves) or engine.find_loose(args, kwargs, entry)
+            binding = engine.find((outline, private.modes(), entry), leaves)
+            binding, given = (binding, leaves) if binding else engine.find_loose(args, kwargs, entry)
             found: Binding | Fallback | None = binding
             if binding is None or binding.executable.is_promise:
-                found = self._resolve(binding, leaves.tensors, args, kwargs, entry)
+                found, given = self._resolve(binding, leaves.tensors, args, kwargs, entry), None
             if type(found) is Binding:
-                given = outline_arguments(args, kwargs, found.places)[1] if found.places else leaves
+                given = given or outline_arguments(args, kwargs, found.places)[1]
                 return self._run(found, given, outline, leaves.tensors, entry)
         except Unsupported as error:
             if engine.config.fullgraph:

@@ -139,6 +139,27 @@ def test_what_is_never_read_costs_no_compile_and_one_replay(replays):
     assert (statuses(fast), len(replays)) == (["compiled"], 2)
 
 
+def test_an_unread_tensor_may_have_any_shape_and_a_look_at_that_shape_is_noticed(replays):
+    def encode(extra, x):
+        return x + 1
+
+    fast = orchestrator.compile(encode)
+    agree(fast, encode, *((torch.ones(size, 2), X) for size in (3, 5, 1, 0, 9)))
+    agree(orchestrator.compile(encode, on_miss="error"), encode, (torch.ones(7, 2), X), (torch.ones(7, 3), X))
+    assert (statuses(fast), len(replays)) == (["compiled"], 4)
+    fast.export(file := io.BytesIO())
+    agree(orchestrator.load(file), encode, (torch.ones(8, 2), X))
+
+    for asks in (lambda extra: len(extra) > 4, lambda extra: extra.numel() == 6):
+
+        def pick(extra, x, y):
+            return x if asks(extra) else y, extra.shape[0]  # noqa: B023
+
+        for dynamic in (None, {"x": {0: "rows"}, "y": {0: "rows"}}):
+            fast = orchestrator.compile(pick, dynamic=dynamic)
+            agree(fast, pick, *((torch.ones(size), X, -X) for size in (2, 4, 5, 6, 7, 3)))
+
+
 DEFAULT = "".join(["de", "fault"])
 
 
