@@ -1,9 +1,10 @@
 """A compiled function or method."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -24,7 +25,6 @@ class CompiledFunction(CompiledForward):
         if isinstance(owner := getattr(function, "__self__", None), nn.Module):
             module.owner = owner  # Its weights and its modes then count, and its children can be parts.
         self._orchestrate_split = Split(module, config)
-        self._engine = self._orchestrate_split.root.engine
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._orchestrate_split.root.call(args, kwargs, "call")
@@ -34,6 +34,12 @@ class CompiledFunction(CompiledForward):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> Any:
+        """As a decorator it has taken the function's name, by which pickle would look for the function."""
+        name, found = getattr(self, "__qualname__", ""), cast(Any, sys.modules.get(self.__module__))
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return name
         return CompiledFunction, (self.__wrapped__, self._engine.config)
 
 

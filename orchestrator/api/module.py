@@ -1,18 +1,21 @@
 """A compiled module."""
 
+import copy
 import functools
+import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
 from ..acquire.request import Config
+from ..compat import children
 from ..dispatch.engine import Engine
 from ..dispatch.split import Split
 from ..outcome import Outcome
 
-_SLOTS = ("_orchestrate_split", "_engine", "_orchestrate_call")
+_SLOTS = ("_orchestrate_split", "_orchestrate_call")
 
 
 class Executables:
@@ -40,6 +43,10 @@ class CompiledForward(Executables):
     _orchestrate_split: Split
 
     @property
+    def _engine(self) -> Engine:  # type: ignore[override]
+        return self._orchestrate_split.root.engine
+
+    @property
     def close(self) -> Callable[[], None]:
         """Free the executables. The model is untouched, and a later call loads them again."""
         return self._orchestrate_split.close
@@ -64,6 +71,22 @@ class _Forward(property):
         return _plain_class(owner).forward if instance is None else super().__get__(instance, owner)
 
 
+class _OursFromOutside:
+    """A name that the model may have too. The methods of the model's class get the model's, and all others ours."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, self._ours = name, getattr(CompiledForward, name)
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        classes = tuple(f"{base.__qualname__}." for base in _plain_class(owner).__mro__)
+        if module is not None and sys._getframe(1).f_code.co_qualname.startswith(classes):
+            return getattr(module._orchestrate_split.root.engine.model, self._name)
+        return self._ours.__get__(module, owner)
+
+    def __set__(self, module: Any, value: Any) -> None:
+        setattr(module._orchestrate_split.root.engine.model, self._name, value)
+
+
 class CompiledModule(CompiledForward, nn.Module):
     """It shares the model's `__dict__` and derives from its class.
 
@@ -72,6 +95,8 @@ class CompiledModule(CompiledForward, nn.Module):
     """
 
     _orchestrate_call: Callable[..., Any]
+    if not TYPE_CHECKING:
+        close, export, outcomes, prepare, _engine = (_OursFromOutside() for _ in range(5))
 
     def __init_subclass__(cls) -> None:
         """The model's class may register or check its subclasses, and this is none of its business."""
@@ -101,6 +126,16 @@ class CompiledModule(CompiledForward, nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return wrap, (self._engine.model, self._engine.config)
 
+    def __copy__(self) -> "CompiledModule":
+        return wrap(copy.copy(self._engine.model), self._engine.config)
+
+    def __eq__(self, other: Any) -> Any:
+        """A hook is given the model itself, and may look that up in a dict that was filled from `modules()`."""
+        return self._engine.model == unwrap(other)
+
+    def __hash__(self) -> int:
+        return hash(self._engine.model)
+
 
 def _plain_class(kind: type) -> Any:
     """The model's class, even if a library such as FSDP has derived one of its own from the compiled module's."""
@@ -119,7 +154,7 @@ def wrap(model: nn.Module, config: Config) -> CompiledModule:
     split = Split(model, config)
     module: CompiledModule = object.__new__(_compiled_class(type(model)))  # type: ignore[arg-type]
     object.__setattr__(module, "__dict__", model.__dict__)
-    for name, value in zip(_SLOTS, (split, split.root.engine, split.root.call), strict=True):
+    for name, value in zip(_SLOTS, (split, split.root.call), strict=True):
         object.__setattr__(module, name, value)
     return module
 
@@ -132,6 +167,8 @@ def _compiled_class(kind: Any) -> Any:
 
         bases = (Generating, kind)
     methods = {name: _with_parts(kind, name) for name in _own_methods(kind)}
+    methods |= {name: getattr(kind, name) for name in ("__enter__", "__exit__") if hasattr(kind, name)}
+    methods[children.REPLICATE] = lambda self: getattr(unwrap(self), children.REPLICATE)()
     return type(kind)(kind.__name__, bases, {"__slots__": _SLOTS, "__module__": kind.__module__, **methods})
 
 

@@ -12,7 +12,7 @@ from .compile import compile
 
 def compile_as_torch_would(torchs: Callable[..., Any], model: Any = None, **keywords: Any) -> Any:
     """`torchs` is the real `torch.compile`. `Module.compile` comes here too, with the module's way in as `model`."""
-    if keywords.get("backend") not in (None, "inductor"):
+    if keywords.get("backend") not in (None, "inductor") or isinstance(model, type):
         return torchs(model, **keywords)
     if model is None:
         return functools.partial(compile_as_torch_would, torchs, **keywords)
@@ -32,7 +32,8 @@ class Optimized(nn.Module):
     _fast: Any
 
     def __init__(self, model: nn.Module, keywords: dict[str, Any]) -> None:
-        vars(self).update(vars(nn.Module()), _keywords=keywords, _fast=None, training=model.training)
+        vars(self).update(vars(nn.Module()), _keywords=keywords, _fast=None)
+        del vars(self)["training"]  # It is the model's, which may be set directly.
         self._orig_mod = model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -49,6 +50,18 @@ class Optimized(nn.Module):
             super().__setattr__(name, value)
         else:
             setattr(self._orig_mod, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            super().__delattr__(name)
+        else:
+            delattr(self._orig_mod, name)
+
+    def __len__(self) -> int:
+        return len(self._orig_mod)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._orig_mod)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return Optimized, (self._orig_mod, self._keywords)

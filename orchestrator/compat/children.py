@@ -23,6 +23,9 @@ with essential():
         for kind in ("forward", "forward_pre", "backward", "backward_pre")
     ]
 
+REPLICATE = "_replicate_for_data_parallel"
+"""The method that makes `nn.DataParallel`'s copy of a module, by calling `__new__` alone."""
+
 Router = Callable[[nn.Module], Callable[..., Any] | None]
 """Gives what to call for a module, or None to call it as usual."""
 

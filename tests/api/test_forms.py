@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 import subprocess
 import sys
 
@@ -98,6 +99,15 @@ def test_an_export_has_the_calls_made_under_inference_mode(tmp_path):
     check(orchestrator.load(tmp_path), model, rows())
 
 
+@orchestrator.compile
+def decorated(x):
+    return x
+
+
+def test_a_decorated_function_is_pickled_by_its_name():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+
+
 def test_disable_and_what_is_refused():
     assert orchestrator.compile(len, disable=True) is orchestrator.compile(disable=True)(len) is len
     with pytest.raises(orchestrator.UsageError, match="mode is 'fastest'"):
@@ -116,6 +126,8 @@ expected, fast = model(x), torch.compile(model, mode="reduce-overhead")
 assert fast._orig_mod is model and [*fast.state_dict()] == ["_orig_mod.0.weight", "_orig_mod.0.bias"]
 fast.note = 1
 assert model.note == 1 and not fast.eval().training and not model.training
+del fast.note
+assert model.train() and fast.training and model.eval() and len(fast) == 2 and not hasattr(model, "note")
 results = [fast(x), torch.compile(dynamic=False)(lambda x: model(x))(x)]
 model.compile()
 assert all(torch.allclose(result, expected, atol=1e-6) for result in (*results, model(x)))

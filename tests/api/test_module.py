@@ -9,6 +9,7 @@ from support.models import Lambda, assert_same, check, checked, mlp, statuses
 from torch import nn
 
 import orchestrator
+from orchestrator.compat import children
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -50,6 +51,38 @@ def test_the_compiled_module_stands_in_for_the_model(inference):
         assert_same(fast.forward(x), model.forward(x))
     check(fast, model, x)
     assert statuses(fast) == ["compiled", "compiled", "loaded"]
+
+
+def test_the_models_own_methods_get_its_own_names():
+    class Model(nn.Module):
+        export, _engine, is_open = False, "its own", False
+
+        def prepare(self, x):
+            self.export = x
+            return self.export, self._engine, hasattr(self, "close")
+
+        def run(self, x):
+            return self.prepare(x)
+
+        def __enter__(self):
+            self.is_open = True
+            return self
+
+        def __exit__(self, *error):
+            self.is_open = False
+
+    with orchestrator.compile(model := Model()) as fast:
+        assert (fast.run(1), model.export, model.is_open, fast.outcomes) == ((1, "its own", False), 1, True, [])
+
+
+def test_a_hook_finds_its_module_among_those_of_the_compiled_one_and_a_shallow_copy_is_apart():
+    fast = orchestrator.compile(Lambda(lambda self: self.size, size=1))
+    other = copy.copy(fast)
+    other.size = 2
+    assert (fast(), other(), getattr(fast, children.REPLICATE)()()) == (1, 2, 1)
+    names = {module: name for name, module in fast.named_modules(prefix="root")}
+    fast.register_forward_hook(lambda module, args, output: names[module])
+    assert fast() == "root"
 
 
 def test_copies_are_compiled_modules_with_weights_of_their_own():
