@@ -163,9 +163,11 @@ class Call:
         """An unread argument counts as a box."""
         return [*map(type, self.leaves.boxes)]
 
-    def classes(self) -> set[type]:
-        """Those of the boxes and tuples. The forward gets copies of these, but their classes are shared."""
-        return {part[1] for _, part in self.parts if type(part) is not int and part[0] in (tree.BOX, tree.TUPLE)}
+    def shared(self) -> list[Any]:
+        """The forward gets copies of boxes and tuples, but their very classes and keys, and each opaque object."""
+        copied = [part for _, part in self.parts if type(part) is not int and part[0] in (tree.BOX, tree.TUPLE)]
+        keys = [key for part in copied if part[0] == tree.BOX for key in part[2]]
+        return [*self.values(tree.OPAQUE), *{part[1] for part in copied}, *keys]
 
     def rebuild(
         self, inputs: Sequence[Tensor], stand_ins: Sequence[Any] = ()

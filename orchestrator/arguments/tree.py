@@ -28,7 +28,7 @@ from .disguises import DISGUISED
 Outline = Any
 VALUE, OPAQUE, SIZE, TUPLE, BOX, AGAIN, LOOSE = "value", "opaque", "size", "tuple", "box", "again", "loose"
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, *DISGUISED)
-_CONSTANTS = {type(None), bool, int, str, bytes, range, type(...), torch.dtype, torch.device, torch.memory_format}
+_CONSTANTS = {type(None), bool, int, str, bytes, type(...), torch.dtype, torch.device, torch.memory_format}
 
 
 class Identity:
@@ -71,11 +71,15 @@ class Leaves:
         if kind is float or kind is complex:
             return VALUE, kind, repr(value)  # As text, since 0.0 == -0.0 and nan != nan.
         if isinstance(value, tuple):
+            if kind is not tuple and getattr(value, "__dict__", None):  # A copy would lack its attributes.
+                return OPAQUE, Identity(value)
             return TUPLE, kind, tuple(map(self.outline, value))
         if kind in SYMBOLIC:
             return SIZE, self._size_text(value)
         if isinstance(value, np.generic):
             return VALUE, kind, value, value.tobytes()
+        if kind is range:
+            return VALUE, kind, value, repr(value)  # Two with the same items are equal, whatever their ends.
         if id(value) in self._indices:
             return AGAIN, self._indices[id(value)]
         if _slots(kind) is None:
@@ -138,9 +142,13 @@ class Builder:
             for key, item in zip(keys, items, strict=True):
                 base.__setitem__(box, key, self.build(item))
         namespace = getattr(box, "__dict__", {})
-        namespace.clear()
+        if namespace is not box:
+            namespace.clear()
+        for name in slots:
+            if name not in names and hasattr(box, name):
+                object.__delattr__(box, name)
         for name, attribute in zip(names, attributes, strict=True):
-            if name in slots:
+            if name in slots or name == "__dict__":
                 object.__setattr__(box, name, self.build(attribute))
             else:
                 namespace[name] = self.build(attribute)
@@ -149,6 +157,8 @@ class Builder:
 def contents(box: Any) -> tuple[tuple[Any, ...], Sequence[Any], dict[str, Any]]:
     """The keys, items and attributes of a box."""
     attributes = getattr(box, "__dict__", {})
+    if attributes is box:  # A dict that answers to `d.key` by being its own `__dict__`.
+        attributes = {"__dict__": box}
     kind: Any = type(box)
     if slots := _slots(kind):
         attributes = attributes | {name: getattr(box, name) for name in slots if hasattr(box, name)}

@@ -9,10 +9,12 @@ happens, and the dry run then raises `Obstacle`.
 """
 
 import contextvars
+import enum
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -85,7 +87,7 @@ def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor]) -> DryRu
 
 def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) -> DryRun:
     """`origins.users_line` knows this frame by its name."""
-    interceptor.reach = reach = Reach(forward.model, [*forward.call.values(tree.OPAQUE), *forward.call.classes()])
+    interceptor.reach = reach = Reach(forward.model, forward.call.shared())
     for found in reach.opaque.get(AN_ARGUMENT, {}).values():
         raise Halt(
             None, f"it is given an object of type {type(found).__name__}, whose state or effects no guard can see"
@@ -168,6 +170,18 @@ class _Results(tree.Leaves):
         if type(outline) is not int and outline[0] == tree.OPAQUE and not is_unchanging:
             raise Halt(None, f"it returns a new object of type {type(value).__name__}, which an executable cannot make")
         return outline
+
+    def outline_box(self, box: Any) -> tree.Outline:
+        outline = super().outline_box(box)
+        for key in outline[2]:
+            if not self._can_be_kept(key):
+                raise Halt(None, f"it returns a new {type(key).__name__} as a key, which an executable cannot make")
+        return outline
+
+    def _can_be_kept(self, key: Any) -> bool:
+        if isinstance(key, tuple):
+            return all(map(self._can_be_kept, key))
+        return type(key) in natives.ATOMS or id(key) in self._seen or isinstance(key, (type, enum.Enum, np.generic))
 
 
 def _identities(box: Any) -> tuple[Any, ...]:

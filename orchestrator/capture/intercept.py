@@ -78,6 +78,7 @@ _MIRRORS = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "n
 _MIRRORED = {
     f"Tensor.{form % name}": f"Tensor.{form % mirror}" for name, mirror in _MIRRORS.items() for form in ("%s", "__%s__")
 }
+_IN_PLACE = r"__(setitem|i[a-z]+)__|.*[^_]_"
 _TENSOR_NAME = r"\b([ctw]\d+)\b(<[^>]*>)?"
 
 
@@ -152,13 +153,18 @@ class Interceptor(torch.overrides.TorchFunctionMode):
     def _answer_call(self, function: Function, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if function.is_torchs and function.short_name in _READS:
             self.reads_layout |= function.short_name in LAYOUT_READS
-            if args and isinstance(args[0], Tensor) and id(args[0]) not in self._names:
-                self.consulted[id(args[0])] = args[0]
+            if "input" in kwargs:  # As in `torch.numel(input=x)`.
+                args = (kwargs.pop("input"), *args)
+            for tensor in (*args, *kwargs.values()):
+                if isinstance(tensor, Tensor) and id(tensor) not in self._names:
+                    self.consulted[id(tensor)] = tensor
             return self._read(function.short_name, func, args, kwargs)
         if function.short_name == "requires_grad" and (source := self._source_of(args[0])) is not None:
             return source.requires_grad
         try:
             self._vet(function, func)
+            if self.reach.arrays:
+                self._require_arrays_unchanged(function, args, kwargs)
             name, named = function.name, args
             if (
                 name in _MIRRORED
@@ -229,6 +235,14 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         if "attention" in function.name and not self._has_attended:
             self._has_attended = True
             notes.readings += self._attention_switches
+
+    def _require_arrays_unchanged(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """`torch.as_tensor` makes a constant in an array's own memory, so a write to it would be a side effect."""
+        with private.without_function_modes():
+            addresses = [each.data_ptr() for each in written_by(function, args, kwargs) if self.is_constant(each)]
+        for array in self.reach.arrays if addresses else ():
+            if any(0 <= address - array.ctypes.data < array.nbytes for address in addresses):
+                raise Halt(self._place(), "it changes a NumPy array, which an executable cannot repeat")
 
     def _is_stand_in(self, tensor: Tensor) -> bool:
         return self._names.get(id(tensor), "w")[0] in "t`"
@@ -349,6 +363,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
     elif type(value) is slice:
         yield from tensors_in((value.start, value.stop, value.step))
+
+
+def written_by(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """The tensors that a call changes, to judge by its name."""
+    return tensors_in([kwargs.get("out"), args[:1] if re.fullmatch(_IN_PLACE, function.short_name) else ()])
 
 
 def replace(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:

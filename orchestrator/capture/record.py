@@ -32,6 +32,8 @@ _REFUSED = {
     "Tensor.grad.__get__": "reads a gradient; use torch.autograd.grad",
     **dict.fromkeys(("data_ptr", "untyped_storage", "storage", "storage_offset"), "asks where a tensor lies in memory"),
     **dict.fromkeys(("grad_fn", "is_leaf", "_version", "_base", "is_inference"), "asks how a tensor came about"),
+    **dict.fromkeys(("is_shared", "is_pinned", "is_set_to", "_is_view"), "asks where a tensor lies in memory"),
+    **dict.fromkeys(("retains_grad", "output_nr", "_backward_hooks"), "asks what autograd knows of a tensor"),
     **dict.fromkeys(("retain_grad", "register_post_accumulate_grad_hook"), "asks for a gradient to be kept"),
     **dict.fromkeys((*_RAW, "__repr__", "__format__"), "needs the values in a tensor"),
 }

@@ -6,7 +6,6 @@ miss. Each call is answered with a placeholder of the recorded shape.
 
 import gc
 import math
-import re
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,11 +23,21 @@ from ..guards.effects import Halt, Stop
 from ..notation import evaluate, name_of
 from .dry_run import DryRun, dry_run
 from .forward import Forward
-from .intercept import LAYOUT_READS, RUN, SIZE_READS, SIZE_SLOT, Function, Interceptor, Step, replace, tensors_in
+from .intercept import (
+    LAYOUT_READS,
+    RUN,
+    SIZE_READS,
+    SIZE_SLOT,
+    Function,
+    Interceptor,
+    Step,
+    replace,
+    tensors_in,
+    written_by,
+)
 
 CARRIED_PART = "carried numbers"
 _META = torch.device("meta")
-_IN_PLACE = r"__(setitem|i[a-z]+)__|.*[^_]_"
 _DEVICE_READS = frozenset({"device", "get_device", "is_cpu", "is_cuda", "is_meta", "_parse_to"})
 _SEQUENCES = {"tuple": tuple, "list": list}
 
@@ -205,8 +214,7 @@ class Replayer(Interceptor):
         answer = self._match(text)
         if answer != RUN:
             if self.constants and (function.short_name.endswith("_") or "out" in kwargs):
-                is_in_place = re.fullmatch(_IN_PLACE, function.short_name)
-                written = tensors_in([kwargs.get("out"), args[:1] if is_in_place else ()])
+                written = written_by(function, args, kwargs)
                 self._spoilt |= {_address(tensor) for tensor in written if not self.is_computed(tensor)}
             if function.is_custom_operator:
                 self._require_same_results(function, answer, func, args, kwargs)

@@ -95,6 +95,8 @@ _QUESTIONS = {
 MACHINERY = ("torch._", "torch.utils._", "torch.library.", "torch.fx.", "torch.jit._")
 """The modules whose objects, such as operators, change all the time and steer nothing."""
 VALUE_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, torch.Size)
+LEGACY_TYPE_NAMES = frozenset(kind.__name__ for kind in torch._tensor_classes)
+"""Such as `FloatTensor`."""
 ATTENTION_SWITCHES: tuple[Callable[[], bool], ...] = (
     torch.backends.cuda.flash_sdp_enabled,
     torch.backends.cuda.mem_efficient_sdp_enabled,

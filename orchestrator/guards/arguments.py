@@ -20,16 +20,19 @@ class ArgumentGuard:
         self._names = reach.names if reach else set()
         kinds = {*box_types}
         codes = filter(origins.is_users, reach.entered.values()) if reach else ()
-        if (reach and reach.has_tensors_as_keys) or any(bytecode.has(code, "IS_OP") for code in codes):
+        compares = reach and (reach.has_tensors_as_keys or not self._names.isdisjoint(("is_", "is_not")))
+        if compares or any(bytecode.has(code, "IS_OP") for code in codes):
             kinds |= {Tensor, nn.Parameter}
         self._held = {identity for identity, value in reach.seen.items() if type(value) in kinds} if reach else set()
+        self._held |= reach.weak_keys if reach else set()
+        self._opens_tensors = bool(reach and reach.opens_tensors)
 
     def objection(self, leaves: Leaves) -> str | None:
         """This runs on every call."""
         if self._held and not self._held.isdisjoint(map(id, (*leaves.tensors, *leaves.boxes))):
             return "it is given an object that it also holds, and could tell that from a copy"
         for tensor in leaves.tensors:
-            if tensor.__dict__ and (names := self._names.intersection(tensor.__dict__)):
+            if (own := tensor.__dict__) and (names := own if self._opens_tensors else self._names.intersection(own)):
                 return f"it may read `{min(names)}`, which is an attribute of an input tensor"
             if type(tensor) is nn.Parameter and "Parameter" in self._names:
                 return "it may ask whether an input is a Parameter, and this one is"

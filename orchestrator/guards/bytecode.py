@@ -7,6 +7,7 @@ Decoding takes about a millisecond for a long function, so the quick tests come 
 
 import dis
 import functools
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -80,7 +81,10 @@ _UPDATE_BYTES = _spellings_of_updates()
 def mentioned(code: CodeType) -> set[str]:
     """Every global and attribute that it names, and its strings, which `getattr` may be given."""
     constants = chain.from_iterable(each if type(each) is tuple else (each,) for each in code.co_consts)
-    return {*code.co_names, *(constant for constant in constants if type(constant) is str)}
+    strings = [constant for constant in constants if type(constant) is str]
+    if "attrgetter" in code.co_names or "format" in code.co_names:  # These follow a path such as "config.size".
+        strings += re.findall(r"\w+(?=\.\w)|(?<=\.)\w+", " ".join(strings))
+    return {*code.co_names, *strings}
 
 
 def has(code: CodeType, *operations: str) -> bool:
@@ -183,8 +187,8 @@ class _Reader:
             yield from self._move_variables(name, argument if type(argument) is tuple else (argument,))
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             stack.append(Expression("constant", argument))
-        elif name == "LOAD_GLOBAL":  # Before a call it pushes a second slot, in an order that differs by release.
-            stack += [Expression("global", argument)] * effect
+        elif name == "LOAD_GLOBAL":  # Before a call it pushes an empty slot too. An attribute may be taken next.
+            stack += [Expression("constant")] * (effect - 1) + [Expression("global", argument)]
             yield Use("read", stack[-1])
         elif name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
             owner = self._pop()

@@ -34,14 +34,15 @@ _READING_METHODS = """
 CHANGING_METHODS = frozenset(
     {name for kind in (collections.OrderedDict, list, set, collections.deque) for name in dir(kind) if name[0] != "_"}
     - {*_READING_METHODS.split()}
-    | {"__setitem__", "__delitem__", "__iadd__", "__ior__", "fill", "put", "resize", "partition"}
+    | {"__setitem__", "__delitem__", "fill", "put", "resize", "partition"}
+    | {f"__i{name}__" for name in ("add", "sub", "mul", "and", "or", "xor")}
 )
 """Those of containers and of NumPy's arrays."""
 WRITERS = CHANGING_METHODS | SETTERS
 
 _EVERYTHING = None
 _PURE_FUNCTIONS = {
-    **dict.fromkeys(("math", "cmath", "itertools", "_functools", "_abc", "_warnings", "_struct", "_json"), _EVERYTHING),
+    **dict.fromkeys(("math", "cmath", "itertools", "_functools", "_abc", "_warnings", "_json"), _EVERYTHING),
     "builtins": """
         abs all any ascii bin callable chr delattr dir divmod format getattr hasattr hash hex id isinstance issubclass
         iter len locals max min next oct ord pow repr round setattr sorted sum vars __build_class__
@@ -52,6 +53,7 @@ _PURE_FUNCTIONS = {
     """,
     "_bisect": "bisect_left bisect_right",
     "_collections": "_count_elements",
+    "_struct": "calcsize pack unpack unpack_from",
     "_weakref": "ref",
     "sys": "exc_info exception intern",
 }
@@ -62,6 +64,7 @@ _PURE_IN_NUMPY = """
     outer pad prod repeat reshape roll round shape size sort squeeze stack std sum take tile transpose tril triu unique
     var vstack where zeros zeros_like
 """
+_PURE_IN_INSPECT = ("is", "signature", "getfullargspec", "getmodule", "getmro", "unwrap")
 _PURE_CLASS_MODULES = ("builtins", "collections", "functools", "itertools", "types", "typing", "_typing", "numpy", "re")
 _HARMLESS_BASES = {
     *(object, type, tuple, frozenset, slice, property, staticmethod, classmethod, BaseException, type(NotImplemented)),
@@ -85,11 +88,12 @@ def is_python_class(kind: type) -> bool:
 def has_only_visible_state(kind: Any) -> bool:
     """Whether all that an instance holds can be seen from Python, or cannot change."""
     if issubclass(kind, (BaseException, np.generic, np.dtype, np.ufunc)):
-        return True
+        return not issubclass(kind, np.void)  # That is a view of a record in an array.
     return all(
         is_python_class(base)
         or base in _HARMLESS_BASES
-        or base.__module__ in ("typing", "decimal")
+        or base.__module__ in ("typing", "_json")
+        or (base.__module__, base.__name__) == ("decimal", "Decimal")
         or purity.is_harmless_base(base)
         or (issubclass(base, tuple) and base.__flags__ & _IMMUTABLE_CLASS)
         for base in kind.__mro__
@@ -109,6 +113,19 @@ def is_pure_class(kind: Any) -> bool:
     if kind in (weakref.ref, contextvars.ContextVar) or issubclass(kind, Tensor) or has_only_visible_state(kind):
         return True
     return kind.__module__ in _PURE_CLASS_MODULES and not is_python_class(kind) and kind.__name__ != "memmap"
+
+
+def works_on_any_object(function: Any) -> bool:
+    """Whether it is `getattr`, `list.append` or the like. These are noticed only where code calls them by name."""
+    if type(function) is BuiltinFunctionType:
+        return function.__module__ == "builtins" and function.__name__ in LOOKUPS | SETTERS
+    is_method = type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType)
+    return is_method and function.__name__ in WRITERS and issubclass(function.__objclass__, (*CONTAINERS, np.ndarray))
+
+
+def pries(function: Any) -> bool:
+    """Whether it is one of those functions of `inspect` that read frames, or attributes that no code names."""
+    return function.__module__ == "inspect" and not function.__name__.startswith(_PURE_IN_INSPECT)
 
 
 def owner_of(function: Any) -> Any:

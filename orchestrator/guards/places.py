@@ -1,6 +1,7 @@
 """The objects that an expression stands for in a running frame, found without running any of the user's code."""
 
 import functools
+import gc
 import inspect
 import weakref
 from collections import deque
@@ -59,7 +60,9 @@ def parts_of(value: Any) -> Iterable[Any]:
     if issubclass(kind, dict):
         return [*dict.values(value), *(key for key in [*dict.keys(value)] if type(key) is not weakref.ref)]
     if kind is MappingProxyType:
-        return [*value.values()]
+        return gc.get_referents(value)  # The mapping behind it, which its owner can change.
+    if kind is slice:
+        return value.start, value.stop, value.step
     if issubclass(kind, (list, tuple, set, frozenset, deque)):
         return [*value]
     if kind is MethodType:

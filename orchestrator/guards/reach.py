@@ -9,6 +9,7 @@ import builtins
 import contextvars
 import functools
 import logging
+import operator
 import os
 import sys
 import weakref
@@ -19,6 +20,7 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Mappin
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..arguments import tree
@@ -48,6 +50,7 @@ _IMPLICIT_NAMES = (
 # A function may be given one of these libraries as an argument, and so use it without naming it.
 _HANDED_AROUND = ("datetime", "numpy.random", "random", "secrets", "time", "uuid")
 _CachedFunction = type(functools.cache(id))
+_AUTOCAST_DTYPES = [functools.partial(torch.get_autocast_dtype, kind) for kind in ("cpu", "cuda")]
 # Each call takes the checksum of an array that the forward can read. At this size that takes 0.1 ms.
 _LARGEST_ARRAY = 1 << 18
 
@@ -69,7 +72,12 @@ class Reach:
         """How often each of those had run when it was last looked at."""
         self.cells: dict[tuple[int, str], list[Any]] = defaultdict(list)
         """By the id of a function's code and a name: the variables that it brought from before the forward."""
-        self.has_arrays = self.has_tensors_as_keys = False
+        self.fetched: set[str] = set()
+        """The names that an `attrgetter` follows. No line shows when it does, so none may lead to anything opaque."""
+        self.arrays: list[np.ndarray] = []
+        self.weak_keys: set[int] = set()
+        """The ids of the objects that are keys of a weak dict or members of a weak set."""
+        self.has_tensors_as_keys = self.opens_tensors = False
         self._context = contextvars.copy_context()
         self._opened: set[int] = set()
         self._opaque_in: dict[int, Any] = {}
@@ -139,6 +147,7 @@ class Reach:
 
     def open_up(self, owner: Any) -> None:
         """Note every attribute of `owner`, since the forward is about to look one up by a name that it computes."""
+        self.opens_tensors |= issubclass(type(owner), Tensor) and id(owner) not in self.seen
         is_library = issubclass(type(owner), ModuleType) and origins.is_library(owner)
         if id(owner) not in self.seen or id(owner) in self._opened or is_library:
             return
@@ -151,6 +160,12 @@ class Reach:
             for name, value in [*own_attributes(owner).items()]:
                 if name not in _MODULE_INTERNALS:
                     self._hold(value, name)
+
+    def note_paths(self, paths: Iterable[str]) -> None:
+        """Note what an `attrgetter` of these dotted paths can read."""
+        names = {name for path in paths for name in path.split(".")}
+        self.fetched |= names
+        self._mention(names)
 
     def note_environment(self, name: Any) -> None:
         """Note one environment variable, or with None all."""
@@ -175,6 +190,8 @@ class Reach:
             return
         if (found := self._visit(value)) is not None:
             self.opaque[name][id(value)] = found
+        elif natives.works_on_any_object(value) and name not in natives.LOOKUPS | natives.WRITERS:
+            self.opaque[name][id(value)] = value
         elif issubclass(type(value), ModuleType) and origins.is_library(value) and value not in self._libraries[name]:
             self._libraries[name].append(value)
 
@@ -205,6 +222,8 @@ class Reach:
         elif kind is FunctionType:
             return self._await_function(value)
         elif kind is BuiltinFunctionType:
+            if value is torch.get_autocast_dtype:  # The modes have it only while autocast is on.
+                self.notes.readings += [(read, read()) for read in _AUTOCAST_DTYPES]
             return self._visit(natives.owner_of(value)) if natives.is_pure_function(value) else value
         elif issubclass(kind, type):
             self._note_class(value)
@@ -230,7 +249,10 @@ class Reach:
         kind: Any = type(value)
         if kind is np.ndarray and value.nbytes <= _LARGEST_ARRAY and value.flags.forc and not value.dtype.hasobject:
             self.notes.note_array(value)
-            self.has_arrays = True
+            self.arrays.append(value)
+            return None
+        if kind is operator.attrgetter:
+            self.note_paths(value.__reduce__()[1])
             return None
         if kind is contextvars.ContextVar:
             held = self._context.run(_value_of, value)
@@ -273,8 +295,13 @@ class Reach:
             self.notes.note_reading(lambda: [*map(id, OrderedDict.__iter__(value))])
         if issubclass(kind, (dict, set)):
             self.has_tensors_as_keys |= any(issubclass(type(key), Tensor) for key in [*value])
+            self.weak_keys |= {id(key()) for key in [*value] if type(key) is weakref.ref}
+        if issubclass(kind, functools.partial) and natives.works_on_any_object(value.func):
+            return value
         if kind.__dictoffset__ and kind is not MethodType:
             self._note_attributes(value, [*own_attributes(value)])
+            if type(kind.__getattribute__) is not FunctionType and value.__dict__ is own_attributes(value):
+                self._note_field(value, "__dict__")  # It may be replaced as a whole, as `__setstate__` often does.
             if type(kind.__getattribute__) is FunctionType:  # It may answer to one name with another's value.
                 self.open_up(value)
         for slot in tree.slot_names(kind):
@@ -341,8 +368,12 @@ class Reach:
             self._note_function(function)
         elif origins.origin_of(code) != "skipped":
             self._waiting[id(code)].append(function)
-        elif purity.depends_on_the_process(function) or (
-            str(function.__module__).startswith("numpy") and not natives.is_pure_in_numpy(function)
+            if names := [name for name in vars(function) if not name.startswith("__")]:  # Others can read these.
+                self._note_attributes(function, names, with_class=False)
+        elif (
+            purity.depends_on_the_process(function)
+            or natives.pries(function)
+            or (str(function.__module__).startswith("numpy") and not natives.is_pure_in_numpy(function))
         ):
             return function
         else:

@@ -8,6 +8,7 @@ what other threads write is never taken for the forward's doing.
 import contextlib
 import copy
 import gc
+import operator
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, ModuleType
@@ -28,7 +29,7 @@ _NOTABLE_NAMES = natives.LOOKUPS | natives.WRITERS | {"attrgetter", "globals", "
 _COPY, _DEEP_COPY = copy.copy.__code__, copy.deepcopy.__code__
 _STAND_INS = "orchestrator.capture"
 """The package that has their classes."""
-_CHANGEABLE = (*natives.CONTAINERS, np.ndarray)
+_CHANGEABLE = (*natives.CONTAINERS, np.ndarray, np.flatiter)
 _HASHED_NATIVELY = (str, int, float, bool, type(None), tuple, *purity.VALUE_TYPES)
 
 
@@ -166,7 +167,9 @@ class Tracker:
     def _is_notable(self, code: CodeType) -> bool:
         if self._follows_all and origins.is_users(code):
             return True
-        if self.reach.has_arrays and "out" in bytecode.mentioned(code):
+        if self.reach.arrays and origins.is_users(code):
+            return True
+        if "isinstance" in code.co_names and not purity.LEGACY_TYPE_NAMES.isdisjoint(code.co_names):
             return True
         if self._has_stand_ins and ("type" in code.co_names or bytecode.has(code, "IS_OP", "PUSH_EXC_INFO")):
             return True
@@ -176,6 +179,9 @@ class Tracker:
 
     def _look_back(self, frame: FrameType | None) -> None:
         """Something opaque may just have come into reach, under a name that a running or known function uses."""
+        for name in self.reach.fetched:
+            if name in self.reach.opaque or name in _NOTABLE_NAMES:
+                self.before_opaque(frame or sys._getframe(), name, operator.attrgetter)
         if len(self.reach.opaque) == len(self._opaque_names):
             return
         new = self.reach.opaque.keys() - self._opaque_names
@@ -194,13 +200,15 @@ class Tracker:
 
     def _examine_line(self, frame: FrameType) -> None:
         self.after_line(frame)
-        for use in bytecode.uses_by_line(frame.f_code).get(frame.f_lineno, ()):
+        for use in self._past_plain_getters(frame):
             target = use.target
             if self._has_stand_ins and any(map(_may_be_a_stand_in, _told_apart(use, frame))):
                 self.before_telling(frame)
             if use.action == "read":
                 self.before_reading(frame, target)
                 self._examine_read(frame, target)
+                if target.name in purity.LEGACY_TYPE_NAMES and "isinstance" in frame.f_code.co_names:
+                    self.before_opaque(frame, target.name, isinstance)  # No stand-in is an instance of these.
                 if target.kind == "attribute" and target.name in _NOTABLE_NAMES:
                     self._examine_method(frame, target)
             elif use.action == "call":
@@ -213,6 +221,17 @@ class Tracker:
                 for value in values_of(target, frame):
                     if issubclass(type(value), _CHANGEABLE) and self._is_shared(value):
                         self.before_changing(frame, value, _name_of(target))
+
+    def _past_plain_getters(self, frame: FrameType) -> list[Use]:
+        """The uses on the present line. `attrgetter` is opaque, but not where it is called with constant paths."""
+        uses = bytecode.uses_by_line(frame.f_code).get(frame.f_lineno, [])
+        for call in [use.target for use in uses if use.action == "call"] if "attrgetter" in self.reach.opaque else ():
+            paths = [each.name for each in call.arguments if each.kind == "constant" and type(each.name) is str]
+            if len(paths) == len(call.arguments) and [*map(id, values_of(call.of, frame))] == [id(operator.attrgetter)]:
+                self.reach.note_paths(paths)
+                self._look_back(frame)
+                uses = [use for use in uses if use.target is not call.of]
+        return uses
 
     def _examine_read(self, frame: FrameType, expression: Expression) -> None:
         if held := self.reach.opaque.get(expression.name):
@@ -245,10 +264,10 @@ class Tracker:
         """Some functions work on their first argument, as `setattr(owner, ...)` and `list.append(owner, ...)` do."""
         assert call.of
         name = call.of.name
-        if self.reach.has_arrays and "out" in bytecode.mentioned(frame.f_code):  # NumPy writes to its `out`.
-            for value in (value for argument in call.arguments for value in values_of(argument, frame)):
+        for argument in _written_by_numpy(call, frame) if self.reach.arrays else ():
+            for value in values_of(argument, frame):
                 if type(value) is np.ndarray and self._is_shared(value):
-                    self.before_changing(frame, value, "out")
+                    self.before_changing(frame, value, _name_of(argument))
         if call.of.kind not in ("global", "attribute") or name not in _NOTABLE_NAMES or not call.arguments:
             return
         if call.of.kind == "attribute" and not any(isinstance(each, type) for each in values_of(call.of.of, frame)):
@@ -256,7 +275,11 @@ class Tracker:
         is_named = len(call.arguments) > 1 and call.arguments[1].kind == "constant"
         for owner in values_of(call.arguments[0], frame):
             if name in natives.LOOKUPS:
-                self._look_up(frame, owner, values_of(call.arguments[1], frame) if call.arguments[1:] else [], is_named)
+                keys = values_of(call.arguments[1], frame) if call.arguments[1:] else []
+                self._look_up(frame, owner, keys, is_named)
+                may_write = any(type(key) is not str or key in natives.CHANGING_METHODS for key in keys)
+                if may_write and issubclass(type(owner), _CHANGEABLE) and self._is_shared(owner):
+                    self.before_changing(frame, owner, _name_of(call.arguments[0]))
             elif name == "id":
                 if not self._is_shared(owner):  # A stand-in or a copy has another id than the real thing.
                     self.before_opaque(frame, name, id)
@@ -309,7 +332,22 @@ class Tracker:
 
     def _is_shared(self, value: Any) -> bool:
         """Whether it was there before the forward. A view of an array is new, but its memory is not."""
-        return id(value) in self.reach.seen or (type(value) is np.ndarray and id(value.base) in self.reach.seen)
+        if type(value) in (np.ndarray, np.flatiter):
+            view = value if type(value) is np.ndarray else value.base
+            if any(np.may_share_memory(view, array) for array in self.reach.arrays):
+                return True
+        return id(value) in self.reach.seen
+
+
+def _written_by_numpy(call: Expression, frame: FrameType) -> tuple[Expression, ...]:
+    """The arguments that may be an `out`, by keyword or past a ufunc's operands, or the first of `ufunc.at`."""
+    assert call.of
+    if "out" in bytecode.mentioned(frame.f_code):
+        return call.arguments
+    if call.of.kind == "attribute" and call.of.name == "at":
+        return call.arguments[:1]
+    counts = [each.nin for each in values_of(call.of, frame) if type(each) is np.ufunc]
+    return call.arguments[min(counts) :] if counts else ()
 
 
 def _told_apart(use: Use, frame: FrameType) -> list[Any]:

@@ -8,8 +8,10 @@ import datetime
 import enum
 import functools
 import importlib
+import inspect
 import io
 import itertools
+import json
 import logging
 import operator
 import os
@@ -204,6 +206,84 @@ def the_order_of_an_ordered_dict(patch):
     return lambda self: next(iter(factors.values())), lambda model: factors.move_to_end("first"), {}
 
 
+@story(stays_whole=True)
+def a_getter_with_a_constant_path(patch):
+    holder = Holder()
+    return lambda self: operator.attrgetter("held.factor")(self), setting(holder), {"held": holder}
+
+
+@story(stays_whole=True)
+def a_getter_that_the_model_holds(patch):
+    holder = Holder()
+    return lambda self: self.get(self), setting(holder), {"held": holder, "get": operator.attrgetter("held.factor")}
+
+
+@story(stays_whole=True)
+def a_path_in_a_format(patch):
+    holder = Holder()
+    return lambda self: int("{.held.factor}".format(self)), setting(holder), {"held": holder}  # noqa: UP032
+
+
+@story(stays_whole=True)
+def through_json(patch):
+    table = {"factor": 2}
+    return lambda self: json.loads(json.dumps(table))["factor"], lambda model: table.update(factor=3), {}
+
+
+@story(stays_whole=True)
+def an_attribute_of_a_function_that_does_not_run(patch):
+    def helper():
+        pass
+
+    helper.factor = 2
+    return lambda self: helper.factor, setting(helper), {}
+
+
+@story(stays_whole=True)
+def attributes_replaced_as_a_whole(patch):
+    holder = Holder()
+    return lambda self: holder.factor, lambda model: setattr(holder, "__dict__", {"factor": 3}), {}
+
+
+@story(stays_whole=True)
+def the_dict_behind_a_proxy(patch):
+    table = {"factor": 2}
+    proxy = types.MappingProxyType(table)
+    return lambda self: proxy["factor"], lambda model: table.update(factor=3), {}
+
+
+@story(stays_whole=True)
+def a_tensor_that_is_asked_about_by_keyword(patch):
+    other = torch.ones(2)
+    return lambda self: torch.numel(input=other), lambda model: other.resize_(3), {}
+
+
+@story(stays_whole=False)
+def a_getter_that_leads_to_something_opaque(patch):
+    stream = io.StringIO("2")
+    read = lambda self: int(operator.attrgetter("stream.getvalue")(self)())  # noqa: E731
+    return read, lambda model: stream.write("3"), {"stream": stream}
+
+
+@story(stays_whole=False)
+def getattr_in_a_partial(patch):
+    holder = types.SimpleNamespace(inner=Holder())
+    get = functools.partial(getattr, holder, "inner")
+    return lambda self: get().factor, setting(holder.inner), {}
+
+
+@story(stays_whole=False)
+def the_members_that_inspect_finds(patch):
+    holder = types.SimpleNamespace(zone=[2])
+    return lambda self: inspect.getmembers(holder)[-1][1][0], lambda model: holder.zone.insert(0, 3), {}
+
+
+@story(stays_whole=False)
+def whether_a_tensor_is_shared(patch):
+    other = torch.ones(2)
+    return lambda self: 2 + other.is_shared(), lambda model: other.share_memory_(), {}
+
+
 @story(stays_whole=False)
 def a_dotted_path(patch):
     holder = Holder()
@@ -335,6 +415,16 @@ def test_the_class_of_an_argument(monkeypatch):
     check(fast, model, x, Holder())
     monkeypatch.setattr(Holder, "factor", 3)
     check(fast, model, x, Holder())
+
+
+def test_the_dtype_that_autocast_would_take():
+    def ask():
+        return torch.get_autocast_dtype("cpu")
+
+    fast = orchestrator.compile(ask)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype, enabled=False):
+            assert fast() is dtype
 
 
 def test_a_global_with_the_name_of_an_attribute_costs_no_replay(monkeypatch):

@@ -71,6 +71,15 @@ OTHERS = [
     "list.append(*(s.items, 1))",
     "setattr(*(s, 'count', s.count + 1))",
     "np.add(s.array, 1, out=s.array)",
+    "np.add(s.array, 1, s.array)",
+    "np.add.at(s.array, 0, 1)",
+    "flat = s.array.flat\nflat[0] += 1",
+    "view = s.tail[:1]\nview += 1",
+    "torch.as_tensor(s.array).add_(1)",
+    "getattr(s.items, 'append')(1)",
+    "s.add_to(s.items, 1)",
+    "s.set_count(s.count + 1)",
+    "same.items.append(1)",
     "kept = s.made_once()\nkept.append(1)",
     "[each.append(1) for each in (s.items,)]",
     "for each in [s.items]: each.append(1)",
@@ -86,6 +95,8 @@ OTHERS = [
     "torch.manual_seed(5)",
 ]
 PROGRAM = """
+import numpy as np
+
 COUNT = 0
 
 def make_bump():
@@ -97,6 +108,7 @@ def make_bump():
     return bump
 
 bump, same = make_bump(), lambda value: value
+same.items = s.items
 
 @contextlib.contextmanager
 def counting():
@@ -117,10 +129,10 @@ def make(body):
     vars(state).update(variable=contextvars.ContextVar("count", default=0), numbers=iter(range(9)))
     dotted = type("Dotted", (dict,), {"__getattr__": dict.get, "__setattr__": dict.__setitem__})(count=0)
     vars(state).update(groups=collections.defaultdict(list), dotted=dotted, made_once=functools.cache(lambda: []))
+    vars(state).update(tail=state.array[1:], add_to=list.append, set_count=functools.partial(setattr, state, "count"))
     state.evicting = functools.lru_cache(1)(lambda key: state.items.append(key))
     names = {
         "s": state,
-        "np": np,
         "contextlib": contextlib,
         "heapq": heapq,
         "operator": operator,
