@@ -64,6 +64,11 @@ def is_about_the_compiler(error: BaseException) -> bool:
     return bool(errors and isinstance(error, errors.InvalidCxxCompiler | errors.CppCompileError))
 
 
+def is_autograds_refusal_to_fork(error: BaseException) -> bool:
+    """Some builds of torch run no backward in a child whose parent has run one."""
+    return isinstance(error, RuntimeError) and "autograd's threading" in str(error)
+
+
 def tensor_guard(tensors: Sequence[Tensor], *, geometry: bool) -> Callable[..., bool]:
     """A check, in C++, that its arguments are like `tensors`, which must be distinct.
 

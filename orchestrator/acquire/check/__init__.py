@@ -61,8 +61,7 @@ def check(
         return Finding("skipped, since one rank cannot run its collectives alone")
     work = functools.partial(_check, executable, graph, device, call, build_seconds)
     try:
-        # CUDA does not survive a fork, and nor may autograd, which a recurrent layer's backward uses.
-        if device.type == "cpu" and not any("recur_backward" in operation.operator for operation in graph.operations):
+        if device.type == "cpu":  # CUDA does not survive a fork.
             with contextlib.suppress(child.Unusable):
                 return child.run(work)
         return work(None)

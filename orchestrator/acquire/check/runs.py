@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...arguments import tree
-from ...compat import children, cuda
+from ...compat import children, cuda, private
 from ...compiler.graph import Caller, Graph, Operation, interpret, operator_of
 from ..executable import Executable
 from .precision import quick_products
@@ -132,6 +132,8 @@ def _refusing() -> Iterator[None]:
     except OUT_OF_MEMORY:
         raise
     except Exception as error:
+        if private.is_autograds_refusal_to_fork(error):
+            raise  # That says nothing of the sample. The child gives up, and its parent makes the check.
         raise Refused from error
 
 
