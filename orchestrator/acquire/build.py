@@ -28,6 +28,9 @@ from .request import host_of
 # A compiler that fails removes what it has written, so a disk that was too full for it has some room again.
 _ROOM_FOR_A_BUILD = 64 << 20
 
+_failed_when_free: dict[tuple[Path, str], str] = {}
+"""Why each draft with free sizes could not be built, by its cache and key. Each new size would try it again."""
+
 
 def build(
     draft: Draft,
@@ -45,6 +48,8 @@ def build(
         write = functools.partial(_write, draft, call, place, None if place is cache else cache)
         return once.publish(place, draft.key, draft.target, timer, lambda folder: write(folder)._asdict(), use)
 
+    if problem := _failed_when_free.get((cache.root, draft.key)):
+        raise CompileError(problem)
     try:
         return build_in(cache)
     except OSError as error:
@@ -105,6 +110,8 @@ def _write(draft: Draft, call: RealCall | None, cache: Cache, headers_from: Cach
             break
         for path in folder.iterdir():
             remove(path)
+    if draft.recording.hints or draft.recording.carried:
+        _failed_when_free[(headers_from or cache).root, draft.key] = first_problem
     raise CompileError(first_problem) from first_error
 
 

@@ -21,6 +21,7 @@ from orchestrator.acquire.check import child, compare, precision, runs
 from orchestrator.cache.store import Cache, describe_entry
 from orchestrator.compat.operators import DispatchMode
 from orchestrator.compiler.build import entry
+from orchestrator.compiler.cures.table import CAUTIONS
 from orchestrator.compiler.graph import Input
 from orchestrator.compiler.trace import operators
 from orchestrator.details import Details
@@ -64,6 +65,24 @@ def test_a_build_that_fails_is_made_again_with_more_caution(inference, monkeypat
     (details,) = published(inference)
     assert details.caution == "no rewrites, since the C++ compiler failed: kernels.cpp:3: error: no"
     assert not [*inference.cache_dir.rglob("half-written.so")]
+
+
+def test_a_build_with_a_free_axis_that_has_failed_is_not_tried_again_for_the_next_size(inference, monkeypatch):
+    free_builds = []
+
+    def fail_if_free(graph, hints, site, folder, level, original=entry.build):
+        if hints:
+            free_builds.append(hints)
+            raise orchestrator.CompileError("it cannot be built")
+        return original(graph, hints, site, folder, level)
+
+    monkeypatch.setattr(entry, "build", fail_if_free)
+    model = rectifier()
+    fast = orchestrator.compile(model, dynamic=True)
+    for rows in (3, 4):
+        check(fast, model, torch.randn(rows, 19))
+    assert statuses(fast) == ["compiled"] * 2
+    assert [hints[0] for hints in free_builds] == [3] * len(CAUTIONS)
 
 
 def test_nothing_is_published_where_the_graph_itself_differs_from_the_model(inference, monkeypatch):
@@ -242,6 +261,15 @@ class TestOneLibrary:
     def test_gradients_that_have_no_reference_do_not_pass(self, arguments, monkeypatch):
         monkeypatch.setattr(runs, "interpret", lambda *args: 1 / 0)
         assert checking.check(*arguments).problem.endswith("its gradients cannot be checked: division by zero")
+
+    def test_an_operator_whose_autograd_refuses_a_fork_is_checked_in_the_process(self, arguments, monkeypatch):
+        def interpret(*args, original=runs.interpret, parent=os.getpid()):  # noqa: B008
+            if os.getpid() != parent:
+                raise RuntimeError("Unable to handle autograd's threading in combination with fork-based ...")
+            return original(*args)
+
+        monkeypatch.setattr(runs, "interpret", interpret)
+        assert checking.check(*arguments).text.startswith("agrees with the graph on the call's inputs")
 
     @pytest.mark.parametrize("plant", ["forked"], indirect=True)
     def test_a_library_that_aborts_takes_only_the_child_with_it(self, plant):
