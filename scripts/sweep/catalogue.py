@@ -36,6 +36,7 @@ class Choice(NamedTuple):
     seed: int
     gradients: bool
     is_free: bool
+    is_strided: bool
 
 
 def operator_cases(choice: Choice) -> Iterator[Case]:
@@ -52,8 +53,9 @@ def operator_cases(choice: Choice) -> Iterator[Case]:
 
 
 def module_cases(choice: Choice) -> Iterator[Case]:
-    for entry in module_db:
-        if not re.fullmatch(choice.pattern, entry.name) or entry.is_lazy or choice.dtype not in entry.dtypes:
+    """The catalogue lists no module for integers, and few for 16 bits, though eager runs most of them in those."""
+    for entry in module_db if choice.dtype.is_floating_point else ():
+        if not re.fullmatch(choice.pattern, entry.name) or entry.is_lazy:
             continue
         calls = []
         for sample in entry.module_inputs_func(entry, "cpu", choice.dtype, choice.gradients, choice.gradients):
@@ -83,10 +85,22 @@ def _cases(name: str, calls: list[Any], choice: Choice, is_binary: bool = False)
         is_free = choice.is_free and bool(tensors) and tensors[0].dim() > 0 and len(tensors[0]) > 1
         positions = [at for at, t in enumerate(tensors) if t.is_floating_point() or is_binary or not at]
         kinds = ["zeros", "ties", "tenths"] if _FRAGILE.search(name) else []
-        case = Case(f"{name}[{number}]", _of_tensors(function, arguments), awkward(tensors, positions, kinds), is_free)
+        call = _of_tensors(function, arguments)
+        if choice.is_strided:
+            if not tensors or tensors[0].dim() < 2:
+                continue
+            call, tensors = _with_axes_reordered(call, tensors)
+        case = Case(f"{name}[{number}]", call, awkward(tensors, positions, kinds), is_free)
         if is_free == choice.is_free and eager_accepts(case):
             taken += 1
             yield case
+
+
+def _with_axes_reordered(call: Callable[..., Any], tensors: list[Tensor]) -> tuple[Callable[..., Any], list[Tensor]]:
+    """The same call, where the first tensor is channels-last in memory, or transposed if it is a matrix."""
+    axis = int(tensors[0].dim() > 2)
+    stored = tensors[0].detach().movedim(axis, -1).contiguous().requires_grad_(tensors[0].requires_grad)
+    return lambda first, *rest: call(first.movedim(-1, axis), *rest), [stored, *tensors[1:]]
 
 
 def _tensors(call: Any) -> list[Tensor]:

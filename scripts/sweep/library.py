@@ -197,7 +197,10 @@ def _is_rounding(case: Case, call: list[Tensor], name: str, found: Results, expe
         return False
     wide = [t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in call]
     with contextlib.suppress(Exception):
+        state = torch.get_rng_state()
         exact = compare.as_real(_by_eager(case, wide)[name]).double()
+        if not torch.equal(state, torch.get_rng_state()):  # It has drawn other numbers, so it would excuse any result.
+            return False
         ours, eagers = (compare.as_real(side[name]).double() for side in (found, expected))
         wrong = compare.outliers(found[name], expected[name]) & compare.outliers(ours.float(), exact.float())
         return bool((ours - exact)[wrong].norm() <= 4 * (eagers - exact).nan_to_num(0, 0, 0).norm())
