@@ -20,6 +20,17 @@ def name_of(value: torch.dtype | torch.layout | torch.memory_format) -> str:
     return str(value).removeprefix("torch.")
 
 
+def limits_of(dtype: torch.dtype) -> tuple[Any, Any]:
+    limits: Any = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
+    return limits.min, limits.max
+
+
+def fits(size: Any, dtype: torch.dtype) -> bool:
+    """Whether `dtype` has room for a free size. For a narrow dtype, the answer becomes a condition on that size."""
+    lowest, highest = limits_of(dtype)
+    return bool(highest >= torch.iinfo(torch.int64).max or int(lowest) <= size <= int(highest))
+
+
 def evaluate(expression: int | str, sizes: Sequence[Any]) -> Any:
     """The value of `expression` where `s0`, `s1`, ... are `sizes`, which may be plain or symbolic."""
     return expression if isinstance(expression, int) else _as_function(expression, len(sizes))(*sizes)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..notation import fits, limits_of
 from .intercept import Function, replace
 from .stand_ins import FreeFloat
 
@@ -48,11 +49,8 @@ def call_with_tensors(make: Make, known: Function, function: Any, args: Sequence
         if name in _POWERS and number.holds("abs({}) == 0.5"):  # Torch takes a root then, which differs at -inf.
             return NotImplemented
         dtype = torch.result_type(tensor, 1.0)
-        if name in _SCALING and dtype.itemsize == 2 and tensor.dim() and _fits(number, torch.float32):
-            # Eager does not round the factor to 16 bits first, and a library does so unless the factor has an axis.
-            device = make(Tensor.device.__get__, tensor)
-            factor = make(Tensor.to, make(Tensor.view, number.tensor, 1), device, torch.float32)
-            return make(Tensor.to, make(function, *(factor if each is number else each for each in args)), dtype)
+        if name in _SCALING and dtype.itemsize == 2 and tensor.dim():
+            dtype = torch.float32  # Eager does not round the factor to 16 bits first.
     elif name in _WITH_VALUES and (name != "setitem" or type(args[2]) is FreeFloat):
         dtype = next((tensor.dtype for tensor in tensors if tensor.dtype is not torch.bool), torch.bool)
         if not dtype.is_floating_point or any(not tensor.dim() for tensor in tensors):
@@ -103,10 +101,10 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
     """Where it does not, eager raises, or takes the number otherwise than a cast does."""
     if dtype is torch.bool:
         return False
-    limits: Any = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
     if type(number) is FreeFloat:
-        return number.holds(f"{limits.min} <= {{}} <= {limits.max}")
-    return bool(dtype.itemsize >= 8 or dtype is torch.float32 or int(limits.min) <= number <= int(limits.max))
+        lowest, highest = limits_of(dtype)
+        return number.holds(f"{lowest} <= {{}} <= {highest}")
+    return fits(number, dtype)
 
 
 def _scalar(make: Make, number: Any, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """The private functions of Inductor that `compiler.cures` replaces, each as its owner and its name."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -12,7 +12,7 @@ from .releases import essential
 
 with essential():
     from torch._export.serde import serialize
-    from torch._inductor import graph, index_propagation, ir, lowering
+    from torch._inductor import graph, index_propagation, ir, lowering, sizevars
     from torch._inductor.codegen import cpp
     from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
     from torch.fx.experimental import proxy_tensor
@@ -37,8 +37,14 @@ CHOOSE_VECTOR_AXES: Hook = cpp.TilingSelect, "_select_tiling_indices"
 """(self, bodies, sizes, width) gives the one or two axes of a loop nest that are tiled."""
 CAST_FORMULA: Hook = index_propagation.SymPyOps, "to_dtype"
 """(formula, dtype) casts a value that is known as a formula of the loop's indices, or gives NotImplemented."""
+COMBINE_FORMULAS: Hook = index_propagation.IndexPropagation, "propagate_sympy"
+"""(self, name, args, kwargs) computes with such formulas, and with constants, while the code is generated."""
+COUNT_IN_LANES: Hook = cpp.CppVecKernel, "arange"
+"""(self, start, step) writes the C++ of a vector whose lanes count from `start` by `step`."""
 SIMPLIFY_REMAINDER: Hook = ModularIndexing, "eval"
 """(dividend, divisor, modulus) gives a simpler formula for the index `dividend // divisor % modulus`, or None."""
+SMALLER_SIZE: Hook = sizevars.SizeVarAllocator, "evaluate_min"
+"""(self, first, second) gives whichever is smaller. It raises TypeError if that depends on a free size."""
 VARIANCE_IN_TWO_PASSES: Hook = lowering, "use_two_step_variance"
 """(tensor, ...) says whether its mean is a plain sum divided by the count. Otherwise it is Welford's running mean."""
 WARN_OF_COMPLEX: Hook = lowering, "_warn_complex_not_supported"
@@ -47,6 +53,11 @@ WARN_OF_CALL_BY_NAME: Hook = ir.log, "warning"
 
 def may_have_negative_dividend(formula: Any) -> bool:
     return isinstance(formula, ModularIndexing) and not formula.args[0].is_nonnegative
+
+
+def has_float_formula(operands: Sequence[Any]) -> bool:
+    formulas = (each.value for each in operands if isinstance(each, index_propagation.IndexPropVar))
+    return any(formula.dtype.is_floating_point for formula in formulas)
 
 
 def has_lowering(operator: Any) -> bool:

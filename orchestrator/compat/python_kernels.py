@@ -78,6 +78,8 @@ def replacements() -> dict[tuple[Any, str], Callable[..., Any]]:
             replace(backward, _Key.Meta, describe)
     for operator in (aten.quantile.default, aten.nanquantile.default):
         replace(operator, _COMPOSITE, _checked_quantile, operator)
+    for key in (_Key.Autograd, _COMPOSITE):
+        patches[_Slot(aten.dropout.default, key), "kernel"] = _dropout
     return patches
 
 
@@ -93,6 +95,11 @@ def _resize(operator: Any, image: Tensor, size: Any, *rest: Any) -> Any:
     *align_corners, scales = rest
     size = upsample_compute_output_size(image.shape, size, scales)
     return operator(image, size, *align_corners, *(scales or ()))
+
+
+def _dropout(formula: Any, values: Tensor, p: float, train: bool) -> Any:
+    """Eager draws no random numbers where it drops everything."""
+    return values * 0 if train and p == 1 else formula(values, p, train)
 
 
 def _checked_quantile(operator: Any, values: Tensor, q: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -96,7 +96,7 @@ class Environment(ShapeEnv):
         if asker.co_name in KERNEL_CHOOSERS and _LIBRARIES_CHECK_LAYOUTS:
             return True
         # C++ has no frame, so its question seems to come from the Python that called it.
-        is_from_cpp = "/torch/_" not in asker.co_filename and asker.co_name != "_note_squeezed_sizes"
+        is_from_cpp = "/torch/_" not in asker.co_filename
         is_about_layout = (
             any(code.co_name in LAYOUT_FUNCTIONS for code in callers)
             or (is_from_cpp and self.call in _LAYOUT_CALLS)

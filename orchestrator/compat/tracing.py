@@ -1,6 +1,7 @@
 """The private names of torch that tracing relies on: fake tensors, dispatch modes, schemas and checkpoints."""
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -60,6 +61,15 @@ def checkpoints_replaced(
         patched(torch.utils.checkpoint.CheckpointFunction, "apply", apply),
     ):
         yield
+
+
+def saved_by_product(node: Any) -> tuple[Tensor, Tensor, int | None] | None:
+    """For the node of a `prod` in autograd's graph, its factors, its result and its axis. None for any other node."""
+    if node.name() not in ("ProdBackward0", "ProdBackward1"):
+        return None
+    # An axis is saved without its sign, as 2**64 - 1 for -1.
+    axis = ctypes.c_int64(node._saved_dim).value if hasattr(node, "_saved_dim") else None
+    return node._saved_self, node._saved_result, axis
 
 
 def schema_of(operator: Any) -> Any:

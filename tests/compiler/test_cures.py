@@ -84,6 +84,24 @@ def test_operators_whose_generated_code_is_wrong_on_some_values(capfd, recwarn):
     assert [message for message in warned if not message.startswith("std_mean")] == []  # Eager gives that one too.
 
 
+def test_gradients_numbers_and_layouts_that_a_trace_or_a_library_would_take_otherwise():
+    def in_16_bits(x, scale):
+        return x - 1.7 == 0, 0.3 - x == 0, (x * scale).isfinite(), (x / scale).isfinite(), x**0.5 > 0
+
+    def transposed(x):
+        return F.relu6(x.t()), F.logsigmoid(x.t()) * 2, F.hardtanh(x, -torch.inf, 1)
+
+    assert not faults(
+        (lambda x: x.prod(), floats(4, 7, trainable=True)),
+        (lambda x: (x.prod(-1), x.prod(0, True)), floats(4, 7, trainable=True)),
+        (transposed, floats(9, 37, trainable=True)),
+        (in_16_bits, floats(199).half(), torch.tensor(1e5)),
+        (lambda x: (x.sum(1).signbit(), x[:, :1].mean(1).signbit()), floats(19, 2)),
+        (lambda x: (x.add(x.flip(0), alpha=2), x.sum(0, dtype=torch.bool)), integers(torch.int64, 5, 37) > 50),
+        (lambda x: (F.dropout(x, 1.0), torch.rand(3)), floats(3)),
+    )
+
+
 def test_writes_in_place():
     def shift(x):
         x[:, 2:] = x[:, :-2].clone()
@@ -137,7 +155,12 @@ def test_patterns_tiles_and_formulas():
     def positions(x):
         at = torch.arange(len(x))
         casts = x * at.bool().long() + (at + 300).bfloat16().float(), (at.int() * 2**30).long()
-        return *casts, (at + 2**24).float() - 2**24
+        return *casts, (at + 2**24).float() - 2**24, at * 1_500_000_000, torch.full_like(x, 1e8) + 1 - 1e8 == 0
+
+    def every_other(x):
+        spread = x.new_zeros(2 * x.shape[0] + 1, 3)
+        spread[1::2] = x
+        return spread
 
     assert not faults(
         (over_queries, *(floats(1, 2, 6, 4) for _ in range(3))),
@@ -151,7 +174,11 @@ def test_patterns_tiles_and_formulas():
         ),
         (lambda x: (x > 0).index_fill(1, x.argmin(1), True), floats(3, 5)),
         (torch.nanquantile, floats(5), torch.tensor(0.5)),
-        free=[(lambda x: (x.t() + 1).flatten().repeat_interleave(2).flip(0), floats(5, 3))],
+        free=[
+            (lambda x: (x.t() + 1).flatten().repeat_interleave(2).flip(0), floats(5, 3)),
+            (lambda x: (x.diagonal() * 2, x.diag(-1)), floats(5, 7)),
+            (every_other, floats(5, 3)),
+        ],
     )
 
 

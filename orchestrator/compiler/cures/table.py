@@ -34,9 +34,25 @@ def _fold_no_cast(original: Any, formula: Any, dtype: torch.dtype, *rest: Any, *
     return original(formula, dtype, *rest, **keywords) if dtype == formula.dtype else NotImplemented
 
 
+def _fold_no_floats(original: Any, folder: Any, name: str, args: Any, kwargs: Any) -> Any:
+    is_inexact = name != "to_dtype" and hooks.has_float_formula(args)
+    return folder.fallback(name, args, kwargs) if is_inexact else original(folder, name, args, kwargs)
+
+
+def _step_in_64_bits(original: Any, kernel: Any, start: Any, step: Any) -> Any:
+    return original(kernel, start, f"{step}LL" if step.is_Integer else step)
+
+
 def _keep_dividend_positive(original: Any, dividend: Any, *rest: Any) -> Any:
     simpler = original(dividend, *rest)
     return None if dividend.is_Add and hooks.may_have_negative_dividend(simpler) else simpler
+
+
+def _assume_the_order(original: Any, sizes: Any, first: Any, second: Any) -> Any:
+    try:
+        return original(sizes, first, second)
+    except TypeError:
+        return first if sizes.evaluate_expr(first <= second) else second  # The answer becomes a condition.
 
 
 def _aten_unless(trusts: aten_calls.Trust) -> dict[hooks.Hook, Callable[..., Any]]:
@@ -90,8 +106,20 @@ CURES = (
         patches={hooks.CAST_FORMULA: _fold_no_cast},
     ),
     Cure(
+        "Constants are added and multiplied in float64, whatever their dtype.",
+        patches={hooks.COMBINE_FORMULAS: _fold_no_floats},
+    ),
+    Cure(
+        "The steps between the lanes of a vector overflow 32 bits, as in `arange(n) * 1_500_000_000`.",
+        patches={hooks.COUNT_IN_LANES: _step_in_64_bits},
+    ),
+    Cure(
         "An index is simplified into the remainder of a negative number, and reads before the start of its tensor.",
         patches={hooks.SIMPLIFY_REMAINDER: _keep_dividend_positive},
+    ),
+    Cure(
+        "A build fails where it must compare two free sizes, as for the gradient of `x.flatten()[::2]`.",
+        patches={hooks.SMALLER_SIZE: _assume_the_order},
     ),
     Cure(
         "The mean of a constant row is rounded, and a norm magnifies what that leaves of the row.",

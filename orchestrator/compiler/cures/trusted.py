@@ -100,10 +100,15 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
         return False
     if kwargs.get("dtype") and not all(_is_safe_cast(dtype, kwargs["dtype"]) for dtype in dtypes):
         return False
+    if name == "sum" and kwargs.get("dtype") == torch.bool:
+        return False  # Its generated code does not compile.
+    if name == "add" and dtypes == {torch.bool} and kwargs.get("alpha", 1) != 1:
+        return False  # Its generated code stores integers, past the end of the result.
     if name == "div":
         return not kwargs.get("rounding_mode")
     if name == "pow":
-        return dtypes <= _FLOATS and isinstance(args[1], (int, float)) and args[1] in (1, 2, 3, 0.5, -1, -2)
+        roots = () if torch.float16 in dtypes else (0.5,)  # There ATen takes no root, which shows at -inf.
+        return dtypes <= _FLOATS and isinstance(args[1], (int, float)) and args[1] in (1, 2, 3, -1, -2, *roots)
     if name == "linalg_vector_norm":
         return named_arguments(operator, args, kwargs).get("ord") in (None, 2)
     if name == "var_mean":

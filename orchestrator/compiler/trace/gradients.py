@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...compat import private, purity
-from ...compat.tracing import storage_of
+from ...compat.tracing import saved_by_product, storage_of
 from ..graph import Graph
 from . import recurrent
 from .tracer import Tracer, Untraceable
@@ -30,6 +30,7 @@ def trace_backward(tracer: Tracer, returned: list[Tensor]) -> dict[str, Any]:
     tangents = [
         tracer.declare("tangent", tracer.layout_of(output)[0], output.dtype, output.device) for output in differentiable
     ]
+    divide_products(differentiable)
     if len(differentiable) > 1:
         _silence_unused(differentiable, tracer.declare("tangent", [len(positions)], torch.bool, tangents[0].device))
     checked = tracer.faults.state()
@@ -75,6 +76,26 @@ def _silence_unused(outputs: list[Tensor], are_used: Tensor) -> None:
         shared = [following is not None and users[following] != mine for following, _ in node.next_functions]
         if any(shared):
             node.register_hook(functools.partial(silence, mine, shared))
+
+
+def divide_products(outputs: Sequence[Tensor]) -> None:
+    """Make the gradient of each `prod` eager's: the product divided by each factor, unless a factor is 0.
+
+    A trace cannot look for a 0, so torch always multiplies the other factors there. That differs at NaN and overflow.
+    """
+
+    def choose(factors: Tensor, product: Tensor, axis: int | None, found: Any, given: Any) -> Any:
+        if found[0] is None or not factors.dim():
+            return None
+        tangent, is_zero = given[0].to(factors.dtype), factors == 0
+        if axis is not None and product.dim() < factors.dim():
+            tangent, product = tangent.unsqueeze(axis), product.unsqueeze(axis)
+        with_zeros = found[0] if axis is not None else found[0].masked_fill(is_zero.sum() > 1, 0)
+        return (torch.where(is_zero.any(), with_zeros, tangent * (product / factors).conj()).to(factors.dtype),)
+
+    for node in dict.fromkeys(node for output in outputs for node in _nodes(output)):
+        if saved := saved_by_product(node):
+            node.register_hook(functools.partial(choose, *saved))
 
 
 def gradients_of(tracer: Tracer, outputs: Sequence[Tensor], tangents: Sequence[Tensor]) -> dict[int, Tensor]:

@@ -1,6 +1,6 @@
 """The operators that need more than to be written down, for the library to do what eager does."""
 
-import sys
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +10,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...compat import tracing
 from ..cures.trusted import named_arguments
-from ..graph import flatten
-from . import free_scalars
+from . import bounds, scalars
 
 if TYPE_CHECKING:
     from .tracer import Tracer
 
 aten = torch.ops.aten
+_MOST_UNROLLED_TERMS = 8
 
 
 def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -32,28 +32,24 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
         return tracer.spell_out(true)
     if family is aten._efficientzerotensor:  # The gradient of `sgn`. It has no memory for a kernel to read.
         return tracer.emit(aten.zeros.default, *args, **kwargs)
-    if family in (aten.squeeze, aten.squeeze_):
-        _note_squeezed_sizes(*args)
-    if family is aten._scaled_dot_product_cudnn_attention:
-        _note_lengths_for_cudnn(tracer, named_arguments(operator, args, kwargs))
-    if family in (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter):
-        _note_strided_bounds(named_arguments(operator, args, kwargs), args[0])
-    if family in (aten.index_put, aten.index_put_, aten._index_put_impl_):
-        _note_mask_sizes(*args[:2])
-    if family is aten.select:
-        _note_index_bounds(*args)
-    if family is aten.slice:
-        _note_slice_bounds(*args, **kwargs)
+    if operator is aten.hardtanh_backward.default and any(
+        type(limit) is float and math.isinf(limit) for limit in args[2:]
+    ):
+        return _hardtanh_gradient(tracer, *args)
+    bounds.note(tracer.symbols, operator, args, kwargs)
     tracer.picks.refuse_writes(written(operator, args, kwargs))
     if operator.namespace == "aten":
         faults.make_safe(operator, args, kwargs)
-        if (scaled := free_scalars.scaled_in_float32(tracer, operator, args, kwargs)) is not None:
+        if (scaled := scalars.scaled_in_float32(tracer, operator, args, kwargs)) is not None:
             return scaled
-        free_scalars.fix_those_that_overflow(operator, args, kwargs)
+        scalars.round_those_that_are_added(tracer, operator, args)
+        scalars.fix_those_that_overflow(operator, args, kwargs)
     result = tracer.emit(operator, *args, **kwargs)
     if operator is aten.cat.default and sum(not statically_known_true(part.numel() == 0) for part in args[0]) == 1:
         # Inductor drops such a cat, and with it the layout that later views rely on.
         return tracer.emit(aten.clone.default, result, memory_format=tracing.suggest_memory_format(result))
+    if _is_short_sum(operator, args, result):
+        return tracer.emit(aten.add.Tensor, result, 0.0)
     return result
 
 
@@ -68,58 +64,18 @@ def written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
     ]
 
 
-def _note_squeezed_sizes(tensor: Tensor, axes: int | list[int] | None = None) -> None:
-    """Squeezing differs at size 1, yet torch records no condition for it. Evaluating the comparison makes it do so."""
-    if tensor.dim():
-        for axis in range(tensor.dim()) if axes is None else flatten(axes):
-            if not statically_known_true(tensor.shape[axis] != 1):
-                bool(tensor.shape[axis] == 1)
+def _hardtanh_gradient(tracer: "Tracer", gradient: Tensor, values: Tensor, *limits: float) -> Any:
+    """ATen cannot be passed an infinite limit, and generated code lets the gradient through each NaN.
 
-
-def _note_lengths_for_cudnn(tracer: "Tracer", arguments: dict[str, Any]) -> None:
-    """torch has chosen this kernel since there are several keys, and with dropout several queries.
-
-    Inside attention, its question passed for one about layout, which leaves no condition. So it is asked again.
+    ATen's kernel does that only in some places, so it is called as well, on values that are either 0 or NaN.
     """
-    with tracer.symbols.inside("cuDNN"):
-        for name in ("key", "query") if arguments.get("dropout_p") else ("key",):
-            bool(arguments[name].shape[2] == 1)
+    within = tracer.emit(aten.hardtanh_backward.default, gradient, values, *limits)
+    return tracer.emit(aten.hardtanh_backward.default, within, tracer.emit(aten.clamp.default, values, 0, 0), -1, 1)
 
 
-def _note_index_bounds(tensor: Tensor, axis: int, index: Any) -> None:
-    """Torch takes it on trust that a free index lies within its axis, and a library would read past the tensor."""
-    size = tensor.shape[axis] if tensor.dim() else 0
-    if not (index < size if index >= 0 else -index <= size):
-        raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
-
-
-def _note_strided_bounds(arguments: dict[str, Any], tensor: Tensor) -> None:
-    """At a smaller free size the view could reach past the tensor's memory. One that does already fixes the size."""
-    length: Any = tensor.untyped_storage().nbytes() // tensor.element_size()
-    offset = arguments.get("storage_offset")
-    steps = zip(arguments["size"], arguments["stride"], strict=True)
-    last = (tensor.storage_offset() if offset is None else offset) + sum((size - 1) * stride for size, stride in steps)
-    if not last < length:
-        int(length)
-
-
-def _note_mask_sizes(tensor: Tensor, indices: Sequence[Tensor | None]) -> None:
-    """Torch compares a mask with the axes that it covers only when both are real."""
-    axis = 0
-    for index in indices:
-        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-        covered = index.shape if index is not None and is_mask else tensor.shape[axis : axis + 1]
-        if any(mine != its for mine, its in zip(covered, tensor.shape[axis:], strict=False)):
-            raise IndexError("the shape of a mask does not match that of the tensor which it indexes")
-        axis += len(covered)
-
-
-def _note_slice_bounds(tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
-    """Inductor cannot write to a slice unless it knows on which side of the axis's ends each bound lies."""
-    size, bounds = tensor.shape[dim], []
-    for bound, default in ((start, 0), (end, size)):
-        if bound is None or statically_known_true(bound == sys.maxsize):
-            bounds.append(default)
-        else:
-            bounds.append(min(bound, size) if bound >= 0 else max(bound + size, 0))
-    bool(bounds[1] >= bounds[0])
+def _is_short_sum(operator: Any, args: list[Any], result: Any) -> bool:
+    """Inductor adds a few terms to each other and not to 0, so negative zeros would give -0.0 for eager's 0.0."""
+    if operator.overloadpacket not in (aten.sum, aten.mean) or not result.is_floating_point():
+        return False
+    is_short = statically_known_true(args[0].numel() <= _MOST_UNROLLED_TERMS * result.numel())
+    return is_short and not tracing.schema_of(operator).is_mutable

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...compat import private
-from .gradients import gradients_of
+from .gradients import divide_products, gradients_of
 from .tracer import Tracer, Untraceable
 
 Tensors = Mapping[str, Tensor]
@@ -23,6 +23,7 @@ def trace_update(tracer: Tracer, loss: Tensor, rule_of: Callable[[Tensor], Any])
     """
     if not loss.requires_grad:
         raise Untraceable("its loss depends on no trainable parameter")
+    divide_products([loss])
     gradients = gradients_of(tracer, [loss], [torch.ones_like(loss)])
     first = len(tracer.sources) - len(tracer.captured)
     rules = {index: rule for index in gradients if index >= first and (rule := rule_of(tracer.captured[index - first]))}
