@@ -22,13 +22,15 @@ from orchestrator.cache.store import Cache
 from orchestrator.errors import Error
 from orchestrator.job import Reply, Work
 
-from . import libraries, lifeline
+from . import libraries, lifeline, pages
 from .worker import COMPILER, DUMP_SIGNAL, Context, NeedsCompiler, work_on
 
 _TICK = 0.25
 """Seconds between checks for workers that are out of time, or dead with their channel held open by a child."""
 _HEAD_START = 0.1
 """Seconds in which the first worker of a source may name a library, before others are forked that would import it."""
+_LONG_RUN = 20
+"""After this many workers, the rest are likely to repay the tenths of a second that `pages.gather` takes."""
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -63,6 +65,7 @@ class _Template:
         self._sources: set[str] = set()
         self._targets: set[str] = set()
         self._scout: _Worker | None = None
+        self._started = 0
 
     def serve(self) -> None:
         """Serve until killed. Messages come before forks, so that a worker inherits all that was asked for so far."""
@@ -119,6 +122,9 @@ class _Template:
             compiler.preload()
         pkgutil.resolve_name(work.task)
         gc.freeze()  # A collection in a worker would otherwise copy every page that holds an object.
+        self._started += 1
+        if self._started == _LONG_RUN:
+            pages.gather()
 
     def _hear(self, worker: _Worker) -> None:
         try:
