@@ -25,6 +25,12 @@ def headers() -> Path | None:
     return next((folder for folder in folders if all((folder / name).is_file() for name in _HEADERS)), None)
 
 
+def open_driver() -> Path | None:
+    """The file of the GPU's driver, if this process has opened it."""
+    found = re.search(rb" (/.*/libcuda\.so[.\d]*)$", Path("/proc/self/maps").read_bytes(), re.MULTILINE)
+    return Path(os.fsdecode(found[1])) if found else None
+
+
 def triton_version() -> str | None:
     """It is read from the source, since importing Triton would slow a warm start."""
     spec = find_spec("triton")

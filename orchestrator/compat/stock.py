@@ -1,8 +1,10 @@
 """What we change in AOTInductor's stock build, which every CUDA library takes."""
 
 import contextlib
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +33,22 @@ def adjusted() -> contextlib.AbstractContextManager[None]:
     return patched_where_present(_ADJUSTMENTS)
 
 
+@contextlib.contextmanager
+def plain_path(folder: Path) -> Iterator[Path]:
+    """A path to `folder` that is fit for a build, whatever the cache around it is called.
+
+    torch cuts its commands at spaces, and misnames a kernel's symbols if the path is not ASCII.
+    """
+    if re.fullmatch(r"[\w/.-]+", str(folder), re.ASCII):
+        yield folder
+        return
+    parent = os.open(folder.parent, os.O_PATH)
+    try:
+        yield Path(f"/proc/{os.getpid()}/fd/{parent}", folder.name)
+    finally:
+        os.close(parent)
+
+
 def _compile(stock: Any, graph: Any, wrapper: str, kernels: str, calls: str | None, **keywords: Any) -> Any:
     wrapper = _ALIGNMENT_WARNING.sub("", wrapper.replace(_WAITING_RUN, _FREE_RUN))
     return stock(graph, wrapper, kernels, calls and _LISTED_INDEX.sub(r"\1null", calls), **keywords)
@@ -48,6 +66,16 @@ def _with_toolkit(include_paths: Any, device_type: str = "cpu", *rest: Any, **ke
     return [*paths, str(headers)] if headers and str(headers) != "/usr/include" else paths  # g++ trips over that one.
 
 
+def _with_driver(device_options: Any, device_type: str, *rest: Any, **keywords: Any) -> Any:
+    """torch links with `libcuda.so`, which a container seldom has where the linker looks. The open driver will do."""
+    options = device_options(device_type, *rest, **keywords)
+    *_, folders, libraries, _ = options
+    if "cuda" in libraries and (driver := cuda_toolkit.open_driver()):
+        folders.append(str(driver.parent))
+        libraries[libraries.index("cuda")] = f":{driver.name}"
+    return options
+
+
 def _drawing_privately(make_example: Any, *args: Any, **keywords: Any) -> Any:
     """Triton's kernels are timed on random tensors, which must take no numbers from the program's generators."""
 
@@ -61,6 +89,7 @@ def _drawing_privately(make_example: Any, *args: Any, **keywords: Any) -> Any:
 _ADJUSTMENTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch._inductor.codecache:AotCodeCompiler", "compile"): _compile,
     ("torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu", "codegen_device"): _own_device,
+    ("torch._inductor.cpp_builder", "get_cpp_torch_device_options"): _with_driver,
     ("torch._inductor.select_algorithm", "rand_strided"): _drawing_privately,
     ("torch.utils.cpp_extension", "include_paths"): _with_toolkit,
 }

@@ -25,7 +25,9 @@ def meet(x: torch.Tensor) -> torch.Tensor:
 meet.register_fake(torch.empty_like)
 
 
-def test_a_stock_library_refuses_a_bad_index_and_takes_two_threads_at_once(inference):
+def test_a_stock_library_refuses_a_bad_index_and_takes_two_threads_at_once(inference, tmp_path, monkeypatch):
+    (cache := tmp_path / "my café").symlink_to(inference.cache_dir)  # torch's own commands cannot take this path.
+    monkeypatch.setenv("ORCHESTRATE_CACHE_DIR", str(cache))
     table, ids = nn.Embedding(4, 3), torch.arange(4)
     with stock_route():
         fast = checked(Lambda(lambda self, ids: meet(self.table(ids)), table=table), ids[:2])

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from ...cache import targets
 from ...cache.store import Cache
-from ...compat import codegen, inductor
+from ...compat import codegen, inductor, stock
 from ...errors import CompileError, UsageError
 from ...notation import first_broken
 from ...timing.log import logger
@@ -92,7 +92,7 @@ def build_library(
             logger.info("taking the stock route, as the lean one failed: %s", error)
         else:
             return "lean"
-    with site.cache.scratch() as work:
+    with site.cache.scratch() as scratch, stock.plain_path(scratch) as work:
         shutil.move(_compile(function, inputs, storages, site, work, is_lean=False), path)
         for calls in work.glob("*.wrapper.json"):
             shutil.move(calls, path.with_suffix(".json"))

@@ -90,9 +90,10 @@ def run(*commands: Sequence[object], doing: str = "the C++ compiler") -> None:
 
 def warm_up(cache: Cache, target: str) -> None:
     """Start building the headers, unless they are there. It returns at once."""
-    cpu = targets.split(targets.resolve(target, targets.this_host()))[0]
+    cpu, gpu = targets.split(targets.resolve(target, targets.this_host()))
     with contextlib.suppress(CompilerMissing):  # Without a compiler, a trace may still find its executable.
-        _start_building(cache, cpu)
+        if not gpu:  # A build for a GPU takes the stock route, which uses none of these headers.
+            _start_building(cache, cpu)
 
 
 def compile_units(cache: Cache, cpu: str, work: Path) -> list[Path]:
