@@ -38,6 +38,8 @@ _LONGEST_STOP = 5
 """More than the lock's time-out, so that some waiters build beside a holder that then resumes."""
 _BURST = 10
 """After this many faults, the workers get to finish a compile. They might otherwise never live long enough."""
+_LONG_BURST = 50
+"""After this many, a background build gets to finish too."""
 _PATIENCE = 180
 _BACKGROUND_PATIENCE = 900
 """A background build starts a new interpreter, so it needs five times the CPU of the other workers' compiles."""
@@ -202,11 +204,13 @@ class _Soak:
         self._workers = [self._start(role) for role in self._roles]
 
     def run(self, faults: int) -> Counter[str]:
-        for fault in range(faults):
-            if fault % _BURST == 0:
+        for fault in range(1, faults + 1):
+            if fault % _BURST == 1:
                 self._await_a_compile()
             self._pause(self._rng.uniform(0, 1))
             self._strike()
+            if fault % _LONG_BURST == 0:
+                self._await_one_more(["background built"], _BACKGROUND_PATIENCE, "no background build finishes")
         self._await_a_compile()
         (self._folder / "end").touch()
         self._wait(lambda: not any(w.is_alive() for w in self._workers), _PATIENCE, "a worker does not finish")
@@ -246,12 +250,14 @@ class _Soak:
         self._wait(lambda: children.isdisjoint(_living()), _GRACE, "a killed worker's child lives on")
 
     def _await_a_compile(self) -> None:
-        def compiles() -> int:
-            tally = self._tally()
-            return tally["compiled"] + tally["split compiled"]
+        self._await_one_more(["compiled", "split compiled"], _PATIENCE, "nothing is compiled any more")
 
-        before = compiles()
-        self._wait(lambda: compiles() > before, _PATIENCE, "nothing is compiled any more")
+    def _await_one_more(self, deeds: list[str], seconds: float, problem: str) -> None:
+        def count() -> int:
+            return sum(map(self._tally().__getitem__, deeds))
+
+        before = count()
+        self._wait(lambda: count() > before, seconds, problem)
 
     def _wait(self, is_done: Callable[[], bool], seconds: float, problem: str) -> None:
         deadline = time.monotonic() + seconds
