@@ -20,7 +20,10 @@ def resnet(tiny: bool) -> Made:
     small = {"embedding_size": 8, "hidden_sizes": [16], "depths": [1]}
     model = transformers.ResNetModel(transformers.ResNetConfig(**(small if tiny else {})))
     images = torch.randn(8, 3, *[16 if tiny else 224] * 2)
-    torch.optim.swa_utils.update_bn([images], model)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+    model.train()(images)
     return model, {"pixel_values": images}
 
 

@@ -1,15 +1,16 @@
-"""CUDA on a GPU. `python -m scripts.cuda` runs these, and with `--device cpu` those that the CPU can stand in for."""
+"""CUDA on a GPU. `python -m scripts.cuda` runs these, and with `--device cpu` or `null` those that need no real one."""
 
 import copy
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import learners
-from support.devices import DEVICE, as_on_a_gpu, without_waiting
+from support.devices import DEVICE, NULL_GPU, as_on_a_gpu, assert_never_waits, generate
 from support.models import Lambda, assert_same, check, mlp, statuses
-from support.processes import finish, start
+from support.processes import finish, run, start
 from torch import nn
 
 import orchestrator
@@ -18,6 +19,7 @@ from orchestrator.compiler.cures import table
 ON_GPU = DEVICE == "cuda" and torch.cuda.is_available()
 pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not ON_GPU, reason="needs a GPU")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="the CPU cannot stand in for this")
+needs_values = pytest.mark.skipif(bool(NULL_GPU), reason="a null GPU computes nothing")
 needs_two_gpus = pytest.mark.skipif(not ON_GPU or torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
@@ -46,6 +48,11 @@ def gradients(model):
     return {name: weight.grad for name, weight in model.named_parameters()}
 
 
+def random_state(device):
+    """It is kept on the CPU, so even a null GPU shows how many numbers have been drawn."""
+    return (torch.cuda.get_rng_state(device) if ON_GPU else torch.get_rng_state()).tolist()
+
+
 def test_inference_a_restart_and_an_export(inference, tmp_path):
     model, x = mlp().to(DEVICE), randn(2, 4)
     first, second = whole(model), whole(model)
@@ -61,12 +68,16 @@ def test_inference_a_restart_and_an_export(inference, tmp_path):
 
 def test_a_second_build_repeats_a_kernel_and_neither_draws_a_number(inference):
     x = randn(8, 4)
-    generator = torch.cuda.default_generators[x.device.index] if ON_GPU else torch.default_generator
-    before = generator.get_state()
+    before = random_state(x.device)
     for model in (Lambda(lambda self, x: x.softmax(1)), Lambda(lambda self, x: x.softmax(1) @ x.T)):
         check(whole(model), model, x)
     inference.assert_compiled(2)
-    assert torch.equal(generator.get_state(), before)
+    assert random_state(x.device) == before
+
+
+def test_a_cache_whose_path_has_a_space_and_an_accent(inference, tmp_path):
+    model = Lambda(lambda self, x: x.sin() * 2)
+    check(whole(model, cache_dir=tmp_path / "my café"), model, randn(3))
 
 
 def test_free_axes(inference):
@@ -89,11 +100,13 @@ def test_attention_with_a_free_length_that_falls_to_one(inference, kernel):
 
 def test_training_with_dropout_draws_as_eager_does(training):
     model, batch = learners.transformer().to(DEVICE), batch_for(learners.transformer)
-    twin, losses = copy.deepcopy(model), []
+    twin, losses, states = copy.deepcopy(model), [], []
     for module in (model, whole(twin)):
         torch.manual_seed(1)
         losses.append(module(*batch))
         losses[-1].backward()
+        states.append(random_state(DEVICE))
+    assert states[1] == states[0]
     assert_same((losses[1], gradients(twin)), (losses[0], gradients(model)), 1e-4)
 
 
@@ -110,8 +123,7 @@ def test_training_under_autocast_with_two_outputs_and_no_waiting(training):
 
     assert_same(learn(fast), learn(model), 2e-2)
     assert_same(gradients(twin), gradients(model), 2e-2)
-    with without_waiting():
-        learn(fast)
+    assert_never_waits(lambda: learn(fast))
 
 
 def test_a_step_with_convolutions_follows_eager(training):
@@ -133,10 +145,8 @@ def test_a_step_with_fused_adam_follows_eager_and_does_not_wait(training):
         for each in (model, twin)
     )
     step(*batch)
-    with without_waiting():
-        for _ in range(4):
-            step(*batch)
-    for _ in range(5):
+    assert_never_waits(lambda: step(*batch))
+    for _ in range(4):
         plain.plain(*batch)
     assert_same(twin.state_dict(), model.state_dict(), 1e-4)
 
@@ -147,10 +157,7 @@ def test_generate(inference):
     config = transformers.LlamaConfig(**sizes, vocab_size=50, initializer_range=0.5, pad_token_id=0, eos_token_id=None)
     model = transformers.LlamaForCausalLM(config).to(DEVICE).eval()
     fast, ids = whole(model), torch.randint(1, 50, (2, 5), device=DEVICE)
-    found, expected = (
-        each.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12) for each in (fast, model)
-    )
-    assert found.tolist() == expected.tolist()
+    assert generate(fast, ids, 12).tolist() == generate(model, ids, 12).tolist()
     assert 2 <= len(fast.outcomes) <= 4  # Attention's kernels may tell some lengths from others.
 
 
@@ -158,20 +165,19 @@ def test_threads_and_streams_and_no_waiting(inference):
     model = nn.Sequential(nn.Embedding(9, 4), mlp()).to(DEVICE)
     fast, devices = whole(model), torch.get_device_module(DEVICE)
     check(fast, model, ids := torch.arange(8, device=DEVICE))
-    with without_waiting():
-        for _ in range(10):
-            fast(ids)
+    assert_never_waits(lambda: fast(ids))
     with ThreadPoolExecutor(1) as pool:  # This thread has made no other call of CUDA's.
         assert_same(pool.submit(torch.no_grad()(fast), ids).result(), model(ids))
 
     @torch.no_grad()
     def work(token):
-        with devices.stream(devices.Stream()):
+        with devices.stream(stream := devices.Stream()):
             given = torch.zeros_like(ids)
             if ON_GPU:
                 torch.cuda._sleep(200_000_000)  # On any other stream, the call would still find zeros.
             for _ in range(50):
                 check(fast, model, given.fill_(token))
+            assert not NULL_GPU or NULL_GPU.null_was_launched_on(ctypes.c_void_p(stream.cuda_stream))
 
     with ThreadPoolExecutor(4) as pool:
         [*pool.map(work, range(1, 5))]
@@ -182,11 +188,14 @@ def test_an_unaligned_input_is_written_and_viewed(inference):
     model = Lambda(lambda self, written, viewed: (written.add_(1) * 2, viewed[1:]))
     fast, memory = whole(model), torch.zeros(16, device=DEVICE)
     fast(memory[0:3], memory[4:7])[1].fill_(5)
-    fast(memory[9:12], memory[13:16])[1].fill_(7)
-    assert memory.tolist() == [1, 1, 1, 0, 0, 5, 5, 0, 0, 1, 1, 1, 0, 0, 7, 7]
+    assert fast(memory[9:12], memory[13:16])[1].fill_(7).data_ptr() == memory[14:].data_ptr()
+    assert NULL_GPU or memory.tolist() == [1, 1, 1, 0, 0, 5, 5, 0, 0, 1, 1, 1, 0, 0, 7, 7]
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("accuracy", "differs from eager's"), ("compile_error", "cannot build")])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [pytest.param("accuracy", "differs from eager's", marks=needs_values), ("compile_error", "cannot build")],
+)
 def test_a_library_that_is_wrong_or_fails_to_build_leaves_the_model_plain(inference, caplog, fault, cause):
     model = Lambda(lambda self, x: x.relu() * 2)
     fast = orchestrator.compile(model, options={f"{'triton' if ON_GPU else 'cpp'}.inject_relu_bug_TESTING_ONLY": fault})
@@ -210,6 +219,20 @@ def test_six_processes_compile_once(inference):
 
 
 @needs_gpu
+def test_the_workers_template_leaves_cuda_for_the_workers_to_start():
+    script = """
+        import os, torch, orchestrator.api.compile, orchestrator.api.step, orchestrator.compiler
+        orchestrator.compiler.preload()
+        if os.fork() == 0:
+            print(torch.ones(2, device="cuda").device, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run(script, PYTORCH_NVML_BASED_CUDA_CHECK="1") == "cuda:0"
+
+
+@needs_gpu
+@needs_values
 def test_a_bad_index_fails_an_assertion_on_the_device_as_in_eager(inference):
     script = """
         import torch, orchestrator
@@ -245,7 +268,7 @@ def test_a_model_that_moves_to_another_gpu_loads_its_entry_and_draws_there(infer
         x, results = torch.ones(2, 4).cuda(index), []
         for module in (model.cuda(index), fast):
             torch.manual_seed(1)
-            results.append(module(x))
+            results.append((module(x), random_state(0), random_state(1)))
         assert_same(*results)
         assert torch.cuda.current_device() == 0
     assert statuses(fast) == ["compiled", "loaded"]

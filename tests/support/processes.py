@@ -21,7 +21,8 @@ def wait_until(condition):
 def start(script, *arguments, cwd=None, stderr=subprocess.PIPE, **environment):
     """A new Python process. `script` is a file or source text, and can import the tests' modules."""
     program = [script] if isinstance(script, Path) else ["-c", textwrap.dedent(script)]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | environment
+    path = os.pathsep.join(filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH"))))
+    environment = os.environ | {"PYTHONPATH": path} | environment
     pipe = subprocess.PIPE
     command = [sys.executable, *program, *map(str, arguments)]
     return subprocess.Popen(command, cwd=cwd, env=environment, stdin=pipe, stdout=pipe, stderr=stderr, text=True)
