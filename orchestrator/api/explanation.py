@@ -51,7 +51,7 @@ def explain(fast: CompiledForward) -> Explanation:
     order = {id(module): index for index, module in enumerate(split.root.engine.model.modules())}
     children = [part for identity, part in sorted(split.parts.items(), key=lambda item: order.get(item[0], 0))]
     root = _report(split.root)
-    if split.root.fallbacks:
+    if any(part.fallbacks for part in (split.root, *children)):
         share = sum(part.seconds for part in (split.root, *children)) / split.seconds if split.seconds > 0 else 0.0
     else:  # Any children were called by one of the model's other methods.
         share = float(any(part.engine.has_bindings() for part in (split.root, *children)) and root.status != "pending")

@@ -58,6 +58,10 @@ def call_routed(router: Router | None, function: Callable[..., Any], args: Any, 
         _thread.router = outer
 
 
+def present_router() -> Router | None:
+    return _thread.router
+
+
 def past_the_router(module: nn.Module) -> Callable[..., Any]:
     """What a router gives in order to run the module's own hooks and forward after all."""
     return module._call_impl

@@ -165,7 +165,7 @@ class Part:
                 raise
             return fallback_for(error, self.engine, earlier.patience * _PATIENCE_GROWTH if earlier else 1)
         finally:
-            self._split.seconds -= (time.perf_counter() - start) * (self._is_child and not prepares)
+            self._split.seconds -= (time.perf_counter() - start) * self._split.is_running()
         if earlier and (binding or self.engine.has_bindings()):
             self.fallbacks = {other: fallback for other, fallback in self.fallbacks.items() if other != situation}
             if not self.fallbacks and not self._is_child:  # The model is whole now, so its parts are of no more use.

@@ -34,33 +34,39 @@ class Split:
         self.parts: dict[int, Part] = {}
         """The children that have been called, by the ids of their modules."""
         self.seconds = 0.0
-        """Spent in the calls in which the model's own forward ran plainly, apart from acquiring executables."""
+        """Spent in the model's own forward where that ran plainly, and in its other methods, but for acquiring."""
         self._names: dict[int, tuple[str, nn.Module]] = {}
         self._strangers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._has_warned = False
+        self._last_plain: tuple[Part, Fallback] | None = None
 
     def run_plainly(
         self, part: Part, fallback: Fallback, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Entry
     ) -> Any:
         router = self._route if fallback.tries_children and not children.must_be_plain() else None
-        model, start = part.engine.model, time.perf_counter()
+        model = part.engine.model
         leaves_hooks_out = router and can_leave_hooks_out(model, entry)
         plain = children.hooks_around(model, part.past_hooks) if leaves_hooks_out else way_in(model, entry)
-        try:
-            result = children.call_routed(router, plain, args, kwargs)
-        finally:
-            if part is self.root and entry != "past hooks":
-                self.seconds += time.perf_counter() - start
+        result = self._timed(router, plain, args, kwargs)
         part.keep(fallback, args, kwargs, entry)
-        if part is self.root and not self._has_warned:
-            self._warn(fallback)
+        if part is not self.root:
+            self._last_plain = part, fallback  # The last to end lies outermost.
+        elif not self._has_warned:
+            self._warn(part, fallback)
         return result
 
     def call_with_parts(self, method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call one of the model's other methods, such as `generate`. The children that it calls itself are parts."""
         if children.must_be_plain() or torch.compiler.is_dynamo_compiling():
             return method(*args, **kwargs)
-        return children.call_routed(self._route, method, args, kwargs)
+        result = self._timed(self._route, method, args, kwargs)
+        if self._last_plain and not self._has_warned and not self.is_running():
+            self._warn(*self._last_plain)
+        return result
+
+    def is_running(self) -> bool:
+        """Whether this thread is inside a plain forward or another method of the model, whose time is being taken."""
+        return children.present_router() == self._route
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
         """The outcome is the model's or, if that is split, sums up its parts'."""
@@ -75,12 +81,13 @@ class Split:
         outcome = prepare_parts(self, fallback, args, kwargs)
         self.root.keep(fallback, args, kwargs, "call")
         if not self._has_warned:
-            self._warn(fallback)
+            self._warn(self.root, fallback)
         return outcome
 
     def close(self) -> None:
         self.root.engine.close()
         self.root.fallbacks, self.parts, self._names, self.seconds = {}, {}, {}, 0.0
+        self._last_plain = None
 
     def part_for(self, module: nn.Module) -> Part | None:
         """None for a module that is not judged, and simply runs. The modules that it calls may still be."""
@@ -115,9 +122,17 @@ class Split:
         part = self.part_for(module)
         return part.as_child if part and not children.will_be_recomputed() else None
 
-    def _warn(self, fallback: Fallback) -> None:
-        self._has_warned = True
-        model = type(self.root.engine.model).__name__
+    def _timed(self, router: children.Router | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            return children.call_routed(router, function, args, kwargs)
+        finally:
+            if not self.is_running():
+                self.seconds += time.perf_counter() - start
+
+    def _warn(self, part: Part, fallback: Fallback) -> None:
+        self._has_warned, self._last_plain = True, None
+        model = type(part.engine.model).__name__
         way = "and its children are compiled where they can be" if fallback.tries_children else "as a whole"
         logger.warning("%s runs plainly, %s (see orchestrator.explain): %s", model, way, fallback.reason)
         if settings.environment("COLLECT"):

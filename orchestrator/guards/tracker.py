@@ -25,7 +25,7 @@ from .bytecode import Expression, Use
 from .places import CANNOT_TELL, own_attributes, values_of
 from .reach import Reach
 
-_NOTABLE_NAMES = natives.LOOKUPS | natives.WRITERS | {"attrgetter", "globals", "id"}
+_NOTABLE_NAMES = natives.LOOKUPS | natives.WRITERS | {"attrgetter", "globals", "hash", "id"}
 _COPY, _DEEP_COPY = copy.copy.__code__, copy.deepcopy.__code__
 _STAND_INS = "orchestrator.capture"
 """The package that has their classes."""
@@ -280,9 +280,9 @@ class Tracker:
                 may_write = any(type(key) is not str or key in natives.CHANGING_METHODS for key in keys)
                 if may_write and issubclass(type(owner), _CHANGEABLE) and self._is_shared(owner):
                     self.before_changing(frame, owner, _name_of(call.arguments[0]))
-            elif name == "id":
-                if not self._is_shared(owner):  # A stand-in or a copy has another id than the real thing.
-                    self.before_opaque(frame, name, id)
+            elif name in ("id", "hash"):  # A stand-in or a copy has another id than the real thing.
+                if not self._is_shared(owner) and (name == "id" or _is_hashed_by_id(owner)):
+                    self.before_opaque(frame, name, frame.f_builtins[name])
             elif name == "setattr" and issubclass(type(owner), nn.Module):
                 continue  # `before_setting` hears of it, with its value.
             elif owner is CANNOT_TELL or self._is_shared(owner):
@@ -358,6 +358,11 @@ def _told_apart(use: Use, frame: FrameType) -> list[Any]:
     if use.action == "call" and target.of == type_function:
         return [value for argument in target.arguments for value in values_of(argument, frame)]
     return [CANNOT_TELL] if use.action == "pass on" and target == type_function else []
+
+
+def _is_hashed_by_id(value: Any) -> bool:
+    kind: Any = type(value)
+    return kind is not object and not callable(value) and kind.__hash__ in (object.__hash__, Tensor.__hash__)
 
 
 def _may_be_a_stand_in(value: Any) -> bool:

@@ -91,6 +91,19 @@ def test_a_child_that_another_method_calls_is_compiled_and_the_class_keeps_its_f
 
 
 @shares_a_cache
+def test_a_plain_child_of_another_method_is_told_of_once(caplog):
+    class Model(Lambda):
+        def encode(self, x):
+            return self.inner(x)
+
+    fast = orchestrator.compile(Model(None, inner=around(lambda self, x: self.body(x) * x.max().item())))
+    for _ in range(2):
+        fast.encode(rows())
+    assert caplog.text.count("Lambda runs plainly") == 1
+    assert 0 < orchestrator.explain(fast).share < 1
+
+
+@shares_a_cache
 def test_an_export_has_the_calls_made_under_inference_mode(tmp_path):
     fast = orchestrator.compile(model := body())
     with torch.inference_mode():

@@ -75,6 +75,10 @@ def a_computed_name_on_a_tensor(wrap):
     return [*map(wrap(lambda x: getattr(x, "SCALE".lower(), 1)), (X, with_attribute(X + 1, 2)))]
 
 
+def the_hash_of_an_argument(wrap):
+    return [wrap(lambda value: hash(value))(each) == hash(each) for each in (X, Plain(), "text")]
+
+
 def a_legacy_type(wrap):
     return [*map(wrap(lambda x: isinstance(x, torch.FloatTensor)), (X, X.long()))]
 
@@ -99,6 +103,7 @@ def a_size_by_keyword(wrap):
         a_key_of_a_weak_dict,
         identity_by_a_function,
         a_computed_name_on_a_tensor,
+        the_hash_of_an_argument,
         a_legacy_type,
         whether_it_is_a_view,
         a_size_by_keyword,
