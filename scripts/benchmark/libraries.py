@@ -1,10 +1,12 @@
-"""Orchestrate as a drop-in: inside sentence-transformers, over torchao's weights, and under `orchestrate run`.
+"""Orchestrate as a drop-in: inside the libraries of docs/recipes.md, and under `orchestrate run`.
 
-The first two need those packages. The functions that take settings are sections, and the others their trials.
+It needs the packages that `scripts.recipes` needs. The functions that take settings are sections, and the others their
+trials.
 """
 
-import random
-from collections.abc import Iterator
+import copy
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,14 +15,19 @@ from . import models
 from .bench import Result, Row, Settings, medians
 from .speed import warm_machine
 from .turns import generation_speeds, in_turns
+from .uses import USES, trainer
+
+_UNDER_RUN = "`Trainer`, `torch_compile=True` under `orchestrate run`"
 
 
 def libraries(settings: Settings) -> Iterator[Row]:
     machine = warm_machine(settings)
-    for count in (1, 96):
-        found = medians([machine.trial("encode", count=count, rounds=settings.rounds) for _ in range(settings.repeats)])
-        ours, eager = found["ours"] * 1e3, found["eager"] * 1e3
-        yield Row(f"`encode`, {count} at a time", "minilm", "ms", ours, "eager", eager, eager)
+    trials = [{"rounds": settings.rounds}] * settings.repeats
+    found = medians([machine.trial("wrapped", works=[*USES], **trial) for trial in trials])
+    found |= medians([machine.trial_under_run("trainer_that_compiles", **trial) for trial in trials])
+    for work, (model, _) in (USES | {_UNDER_RUN: ("minilm", None)}).items():
+        ours, eager = found[f"{work}/ours"] * 1e3, found[f"{work}/eager"] * 1e3
+        yield Row(work, model, "ms", ours, "eager", eager, eager)
     found = medians([machine.trial("int8_tokens", rounds=settings.rounds) for _ in range(settings.repeats)])
     yield Row("Generating", "smollm2, int8 weights", "tokens/s", found["ours"], "eager", found["eager"], found["eager"])
 
@@ -37,24 +44,28 @@ def unchanged_program(settings: Settings) -> Iterator[Row]:
     yield Row("Restart under `orchestrate run`", "minilm", "s", ours, "warm `torch.compile`", theirs, theirs / 20)
 
 
-def encode(count: int, rounds: int) -> Result:
-    """Seconds for 96 sentences of 3 to 60 words, given `count` at a time."""
-    from sentence_transformers import SentenceTransformer
-
+def wrapped(works: list[str], rounds: int) -> Result:
+    """Seconds for each use, under "work/side"."""
     import orchestrator
 
-    draw, words = random.Random(0), ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
-    sentences = [" ".join(draw.choices(words, k=min(3 + int(draw.expovariate(1 / 12)), 60))) for _ in range(96)]
-    model = SentenceTransformer(models.MINILM, device="cpu")
+    result: Result = {}
+    for work in works:
+        torch.manual_seed(0)
+        model, use = USES[work][1]()
+        fast, plain = orchestrator.compile(copy.deepcopy(model)), copy.deepcopy(model)
+        result |= _compared(work, functools.partial(use, fast), functools.partial(use, plain), rounds)
+    return result
 
-    def embed(side: Any) -> torch.Tensor:
-        return torch.cat(
-            [side.encode(sentences[at : at + count], convert_to_tensor=True) for at in range(0, 96, count)]
-        )
 
-    fast = orchestrator.compile(model)
-    torch.testing.assert_close(embed(fast), embed(model), atol=1e-3, rtol=1e-3)
-    return in_turns({"ours": lambda: embed(fast), "eager": lambda: embed(model)}, rounds)
+def trainer_that_compiles(rounds: int) -> Result:
+    """Each run of the trainer calls `torch.compile` anew, so its time includes finding the executable."""
+    (model, train), (twin, train_plainly) = trainer(torch_compile=True), trainer()
+    return _compared(_UNDER_RUN, lambda: train(model), lambda: train_plainly(twin), rounds)
+
+
+def _compared(work: str, ours: Callable[[], Any], eager: Callable[[], Any], rounds: int) -> Result:
+    torch.testing.assert_close(ours(), eager(), atol=1e-3, rtol=1e-3)
+    return {f"{work}/{side}": seconds for side, seconds in in_turns({"ours": ours, "eager": eager}, rounds).items()}
 
 
 def int8_tokens(rounds: int) -> Result:
