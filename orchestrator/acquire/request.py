@@ -58,6 +58,8 @@ class Config(NamedTuple):
             options = json.loads(json.dumps(dict(options or {})))
         except (TypeError, ValueError):
             raise UsageError(f"options is {options!r}; expected Inductor's names with plain values") from None
+        except RecursionError:
+            raise UsageError("options is nested too deeply; expected Inductor's names with plain values") from None
         axes = {name: dict(labels) for name, labels in dynamic.items()}
         on_miss = settings.on_miss(on_miss)
         if settings.environment("COLLECT"):

@@ -113,7 +113,10 @@ def _on_copies(model: nn.Module, arguments: Any) -> Iterator[Any]:
     modules = [*model.modules()]
     states = [*map(_state, modules)]
     leaves = _Copyable()
-    outline = leaves.outline((states, arguments))
+    try:
+        outline = leaves.outline((states, arguments))
+    except RecursionError:
+        raise UsageError("an argument or an attribute is nested too deeply for a summary to copy it") from None
     # One deepcopy for all keeps views of one tensor together.
     tensors = copy.deepcopy([tensor if tensor.is_leaf else tensor.detach() for tensor in leaves.tensors])
     with contextlib.ExitStack() as stack:

@@ -12,7 +12,7 @@ from ..arguments import tree
 from ..arguments.call import build_arguments, outline_arguments
 from ..capture.forward import Entry, can_leave_hooks_out, way_in
 from ..compat import children
-from ..errors import CompileError
+from ..errors import CompileError, Unsupported
 from ..guards.rehearsal import rehearsing
 from ..outcome import Outcome
 from .part import Fallback, Part
@@ -39,6 +39,8 @@ def prepare_parts(split: "Split", fallback: Fallback, args: Sequence[Any], kwarg
     """Raises `CompileError` if the plain model fails, or no part of it can be compiled."""
     try:
         calls = _rehearse(split, args, kwargs)
+    except Unsupported as error:  # The arguments cannot be copied, so the plain model has not been tried.
+        raise CompileError(f"{fallback.reason}. Its children cannot be prepared, since {error}") from None
     except Exception as error:
         raise CompileError(f"{fallback.reason}. The plain model fails too: {type(error).__name__}: {error}") from error
     outcomes = {outcome.key: outcome for outcome in _prepare(calls)}

@@ -303,6 +303,13 @@ def test_transforms_and_arguments_nested_very_deep_run_plainly():
         nested = [nested]
         if depth in (150, 280, 4999):
             check(fast, model, rows(), nested)
+    for refused in (
+        lambda: fast.prepare(rows(), nested),
+        lambda: orchestrator.summary(model, rows(), nested),
+        lambda: orchestrator.compile(model, options={"a": nested}),
+    ):
+        with pytest.raises(orchestrator.Error, match=r"nested too deeply[^:]*$"):
+            refused()
 
 
 @shares_a_cache
