@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import sympy
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -15,8 +16,9 @@ with essential():
     from torch._inductor import graph, index_propagation, ir, lowering, sizevars
     from torch._inductor.codegen import cpp
     from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
+    from torch._inductor.virtualized import V
     from torch.fx.experimental import proxy_tensor
-    from torch.utils._sympy.functions import ModularIndexing
+    from torch.utils._sympy.functions import FloorDiv, ModularIndexing
     from torchgen.aoti.fallback_ops import inductor_fallback_ops  # type: ignore[import-untyped]
 
 Hook = tuple[Any, str]
@@ -35,6 +37,10 @@ WRITE_IN_PLACE: Hook = reinplace, "reinplace_inplaceable_ops_core"
 """(graph) turns operators that return a changed copy into ones that change their first argument."""
 CHOOSE_VECTOR_AXES: Hook = cpp.TilingSelect, "_select_tiling_indices"
 """(self, bodies, sizes, width) gives the one or two axes of a loop nest that are tiled."""
+SPLIT_LOOP: Hook = cpp.CppScheduling, "try_loop_split"
+"""(self, nodes) gives them with a loop whose index is divided by a number, as in `i // 9`, split into two loops."""
+SUMS_IN_CASCADES: Hook = cpp.CppKernel, "need_use_acc_helper"
+"""(self, kind, dtype, ...) says whether a reduction adds up partial results, which rounds less and costs more."""
 CAST_FORMULA: Hook = index_propagation.SymPyOps, "to_dtype"
 """(formula, dtype) casts a value that is known as a formula of the loop's indices, or gives NotImplemented."""
 COMBINE_FORMULAS: Hook = index_propagation.IndexPropagation, "propagate_sympy"
@@ -58,6 +64,29 @@ def may_have_negative_dividend(formula: Any) -> bool:
 def has_float_formula(operands: Sequence[Any]) -> bool:
     formulas = (each.value for each in operands if isinstance(each, index_propagation.IndexPropVar))
     return any(formula.dtype.is_floating_point for formula in formulas)
+
+
+def divides_loops_evenly(nodes: Sequence[Any]) -> bool:
+    """Whether each loop whose index is divided by a number has a multiple of that number as its length."""
+    bodies = [node.node.get_default_sizes_body()[1] for node in nodes]
+    return all(
+        V.graph.sizevars.statically_known_multiple_of(body.var_ranges[quotient.args[0]], quotient.args[1])
+        for body in bodies
+        for index in body.indexing_exprs.values()
+        for quotient in sympy.sympify(index).find(FloorDiv)
+        if quotient.args[0] in body.iter_vars
+    )
+
+
+def sizes_of_reduction(kernel: Any) -> tuple[Any, Any]:
+    """How many results it has, and how many terms each of them. Both are sympy's expressions."""
+    depth = kernel.reduction_depth
+    return sympy.Mul(*kernel.call_ranges[:depth]), sympy.Mul(*kernel.call_ranges[depth:])
+
+
+def as_traced(size: Any) -> int:
+    """The value of an expression at the sizes of the trace."""
+    return int(V.graph.sizevars.shape_env.size_hint(size, allow_none=True) or 0)
 
 
 def has_lowering(operator: Any) -> bool:

@@ -98,8 +98,10 @@ def _resize(operator: Any, image: Tensor, size: Any, *rest: Any) -> Any:
 
 
 def _dropout(formula: Any, values: Tensor, p: float, train: bool) -> Any:
-    """Eager draws no random numbers where it drops everything."""
-    return values * 0 if train and p == 1 else formula(values, p, train)
+    """Where eager drops nothing it returns the tensor itself, and where it drops everything it draws no numbers."""
+    if not train or p == 0:
+        return values
+    return values * 0 if p == 1 else formula(values, p, train)
 
 
 def _checked_quantile(operator: Any, values: Tensor, q: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -16,8 +16,8 @@ from torch.utils import _pytree as pytree
 from .library import Case, eager_accepts
 from .values import awkward
 
-_UNDEFINED = re.compile("empty|resize|sparse|jiterator")
-"""These return undefined memory, or tensors that no executable takes."""
+_UNDEFINED = re.compile("empty|resize|sparse|jiterator|_unsafe_masked")
+"""These return undefined memory or tensors that no executable takes, or leave it to their caller to check indices."""
 _FRAGILE = re.compile("linalg|polynomial|svd|cholesky|^lu|qr|pinverse|pca|matrix_exp|polygamma|igamma|zeta|grid_sampl")
 """Eager itself can hang or crash in these on values that are huge or not finite."""
 _MOST_ELEMENTS = 3000

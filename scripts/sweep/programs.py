@@ -14,12 +14,14 @@ from .values import awkward
 
 _SIZES = (1, 2, 3, 5, 7, 8, 9, 16, 17, 19, 34)
 _MOST_ELEMENTS = 20_000
-# A and B are tensors, D and E axes of A, and N and M small numbers.
+_NEAR_A_VECTOR = (8, 9, 10, 16, 17, 32, 50)
+# A and B are tensors, D and E axes of A, N and M small numbers, and K one about as large as a vector.
 _VIEWS = """
     A.transpose(D, E) | A.movedim(D, E) | A[N:] | A[..., :-N] | A[..., ::N] | A.select(D, -1) | A.unsqueeze(D)
     A.flatten() | A.flatten(-2) | A.diagonal() | A.narrow(D, 1, N) | A.chunk(2, D)[-1] | A.unfold(D, N, M)
     A.unsqueeze(0).expand(N, *A.shape) | A.reshape(A.shape[-1], -1) | A.contiguous() | A.clone()
     A.mT.flatten() | A.flatten().flip(0) | A.reshape(-1, A.shape[0])
+    A.flatten(-2)[..., :K] | A.flatten()[K:] | A.mT.flatten(-2)[..., N:K] | A.view(torch.int32).view(A.dtype)
 """
 _ARITHMETIC = """
     A + B | A * B | A - B * N | A * 1 | A + 0 | A.relu() | F.gelu(A) | A.tanh() | torch.maximum(A, B) | A > B
@@ -32,12 +34,15 @@ _MOVES = """
     A.repeat_interleave(N, D) | A.index_select(D, torch.arange(A.shape[D]) // N) | A[torch.arange(A.shape[0]) - N]
     torch.slice_scatter(A, B[N:], 0, N) | torch.select_scatter(A, B.select(D, -1), D, 0)
     A.gather(D, A.argsort(dim=D, stable=True)) | A.tril(N - 2) | torch.diagonal_scatter(A, B.diagonal())
+    A.repeat_interleave(K, -1)[..., N - 1 : -M] | F.pad(A.flatten(-2), (K, -N)) | A.repeat(*[N] * A.dim())[..., M:]
+    A[..., torch.arange(N * K + M) // K] | A[..., (torch.arange(K) - N) % A.shape[-1]] | A.flatten().roll(K)
 """
 _REDUCTIONS = """
     A.sum(D) | A.sum(D, True) | A.sum() | A.amax(D) | A.amin(D, True) | A.mean((D, E)) | A.softmax(D) | A.log_softmax(D)
     A.cumsum(D) | (A > 0).any(D) | (A > -2).all(D) | F.layer_norm(A, A.shape[-1:]) | A @ A.mT | A.mT @ B
     F.max_pool2d(A, N, M, ceil_mode=True) | F.normalize(A, dim=D) | (A * A.sum(D, True)).sum(E)
     F.group_norm(A, 1) | A.argmax(D) | A.mT.sum(D, True) * B
+    F.conv2d(A.unsqueeze(0), A.new_ones(K, A.shape[0], N, 1)) | A.flatten(-2).softmax(-1)
 """
 _WRITES = """
     A.add_(B) | A.mul_(N) | A.copy_(B) | A.zero_() | A.relu_() | A.masked_fill_(B > 0, N) | A.add_(A.flip(D))
@@ -88,8 +93,8 @@ def generate(seed: int, has_gradients: bool = False, is_free: bool = False) -> P
             second += ".clone()"
         rank = max(values[first].dim(), 1)
         fields = {"A": first, "B": second} | {letter: str(choose.randrange(rank)) for letter in "DE"}
-        fields |= {letter: str(choose.randint(1, 3)) for letter in "NM"}
-        expression = re.sub(r"\b[ABDENM]\b", lambda match, fields=fields: fields[match[0]], template)  # type: ignore[misc]
+        fields |= {letter: str(choose.randint(1, 3)) for letter in "NM"} | {"K": str(choose.choice(_NEAR_A_VECTOR))}
+        expression = re.sub(r"\b[ABDENMK]\b", lambda match, fields=fields: fields[match[0]], template)  # type: ignore[misc]
         name = f"t{len(program.lines)}"
         longer = program._replace(lines=[*program.lines, f"{name} = {expression}"], returned=[name])
         if eager_accepts(longer.as_case()):

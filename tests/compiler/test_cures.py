@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.processes import run
 
+import orchestrator
 from scripts.sweep import batches, programs
 from scripts.sweep.library import Case, judge
 from scripts.sweep.values import awkward
@@ -98,7 +99,7 @@ def test_gradients_numbers_and_layouts_that_a_trace_or_a_library_would_take_othe
         (in_16_bits, floats(199).half(), torch.tensor(1e5)),
         (lambda x: (x.sum(1).signbit(), x[:, :1].mean(1).signbit()), floats(19, 2)),
         (lambda x: (x.add(x.flip(0), alpha=2), x.sum(0, dtype=torch.bool)), integers(torch.int64, 5, 37) > 50),
-        (lambda x: (F.dropout(x, 1.0), torch.rand(3)), floats(3)),
+        (lambda x: (F.dropout(x, 1.0), torch.rand(3), F.dropout(x, training=False).relu_()), floats(3)),
     )
 
 
@@ -173,6 +174,7 @@ def test_patterns_tiles_and_formulas():
             floats(3, 5),
         ),
         (lambda x: (x > 0).index_fill(1, x.argmin(1), True), floats(3, 5)),
+        (lambda x, y: x.repeat_interleave(9)[:50] * y, floats(6), floats(3, 50)),
         (torch.nanquantile, floats(5), torch.tensor(0.5)),
         free=[
             (lambda x: (x.t() + 1).flatten().repeat_interleave(2).flip(0), floats(5, 3)),
@@ -180,6 +182,13 @@ def test_patterns_tiles_and_formulas():
             (every_other, floats(5, 3)),
         ],
     )
+
+
+def test_a_sum_over_a_free_axis_keeps_its_digits_when_the_axis_grows(inference):
+    fast = orchestrator.compile(lambda x: x.mean(0), dynamic={"x": {0: "n"}})
+    for rows in (5, 1_000_000):
+        torch.testing.assert_close(fast(torch.full((rows, 3), 0.1)), torch.full((3,), 0.1), rtol=1e-4, atol=0)
+    inference.assert_compiled_once()
 
 
 def test_a_slice_of_the_random_programs_which_a_journal_spares_a_second_build(tmp_path, monkeypatch):

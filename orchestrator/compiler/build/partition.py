@@ -54,9 +54,9 @@ def split(
     saved = {returned[at].name: returned[at] for at in positions}
     input_indices = {node: index for index, node in enumerate(forward.graph.find_nodes(op="placeholder"))}
     roots = [input_indices.get(memory_root(node)) for node in saved.values()]
-    carrier = Input(
-        "sizes", [0, *(f"s{index}" for index in range(len(symbols.values)))], None, "uint8", symbols.device.type
-    )
+    axes: list[int | str] = [0, *(f"s{index}" for index in range(len(symbols.values)))]
+    strides: list[Any] = [0] * len(axes)  # Contiguous ones would overflow where the sizes are many or large.
+    carrier = Input("sizes", axes, strides, "uint8", symbols.device.type)
 
     def run_forward(*tensors: Tensor) -> list[Tensor]:
         results = forward(*tensors)
@@ -66,7 +66,8 @@ def split(
         ]
         for index, value in zip(mutated, results, strict=False):
             tensors[index].copy_(value)
-        return [*results[len(mutated) : kept], torch.empty(shape, dtype=torch.uint8, device=symbols.device), *keep]
+        sizes = torch.empty_strided(shape, strides, dtype=torch.uint8, device=symbols.device)
+        return [*results[len(mutated) : kept], sizes, *keep]
 
     def run_backward(sizes: Tensor, *tensors: Tensor) -> list[Tensor]:
         values = dict(zip([*saved, *(node.name for node in placeholders[len(inputs) :])], tensors, strict=True))

@@ -12,6 +12,9 @@ from ...compat import python_kernels
 from ..build.inductor import Site
 from . import aten_calls, layouts, trusted, writes
 
+_LONGEST_PLAIN_SUM = 4096
+"""Inductor's own limit where sizes are fixed."""
+
 
 class Cure(NamedTuple):
     fault: str
@@ -28,6 +31,19 @@ def _nothing(original: Any, *args: Any, **kwargs: Any) -> None:
 def _one_axis_in_reductions(original: Any, selector: Any, bodies: Any, sizes: Any, *rest: Any) -> Any:
     axes = original(selector, bodies, sizes, *rest)
     return axes[-1:] if any(reduced for _, reduced in sizes) else axes
+
+
+def _split_only_evenly(original: Any, scheduling: Any, nodes: Any) -> Any:
+    return original(scheduling, nodes) if hooks.divides_loops_evenly(nodes) else nodes
+
+
+def _cascade_if_it_may_be_long(original: Any, kernel: Any, kind: str, dtype: torch.dtype, *rest: Any) -> Any:
+    """A cascade allocates memory for each result, so a free number of short sums, as in a softmax, does without."""
+    if kind == "sum" and dtype == torch.float32:
+        results, terms = hooks.sizes_of_reduction(kernel)
+        if terms.free_symbols and (not results.free_symbols or hooks.as_traced(terms) > _LONGEST_PLAIN_SUM):
+            return True
+    return original(kernel, kind, dtype, *rest)
 
 
 def _fold_no_cast(original: Any, formula: Any, dtype: torch.dtype, *rest: Any, **keywords: Any) -> Any:
@@ -100,6 +116,14 @@ CURES = (
     Cure(
         "A reduction that is tiled over two axes stores past the end of its result, which can abort the process.",
         patches={hooks.CHOOSE_VECTOR_AXES: _one_axis_in_reductions},
+    ),
+    Cure(
+        "A loop that is split in two loses its remainder, as in `x.repeat_interleave(9)[:50] * y`.",
+        patches={hooks.SPLIT_LOOP: _split_only_evenly},
+    ),
+    Cure(
+        "A sum over a free axis adds its terms one by one however many they are, and loses digits.",
+        patches={hooks.SUMS_IN_CASCADES: _cascade_if_it_may_be_long},
     ),
     Cure(
         "A cast of what is computed from `arange` is dropped, as in `arange(n).bool().long()`.",

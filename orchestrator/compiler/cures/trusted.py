@@ -104,6 +104,8 @@ def is_trusted(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
         return False  # Its generated code does not compile.
     if name == "add" and dtypes == {torch.bool} and kwargs.get("alpha", 1) != 1:
         return False  # Its generated code stores integers, past the end of the result.
+    if name == "threshold_backward":  # Generated code would round any other threshold to the tensor's dtype.
+        return bool(args[2] == 0)
     if name == "div":
         return not kwargs.get("rounding_mode")
     if name == "pow":
