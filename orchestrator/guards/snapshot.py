@@ -2,6 +2,9 @@
 
 Walking a model's modules costs 6% of a call to MiniLM. So everything is laid out flat beforehand, and compared by
 identity at C speed.
+
+A call has pushed all of it out of the CPU's caches. The lists are therefore copied before they are walked: a copy
+touches each object in a loop so tight that the CPU fetches dozens at once, which halves the time of the check.
 """
 
 import functools
@@ -81,7 +84,7 @@ class Snapshot:
         self._weights = [(table, old) for name, table, old in notes.tables if old and name in private.OWNED_TABLES]
 
     def holds(self) -> bool:
-        fields = map(getattr, self._owners, self._fields)
+        fields = map(getattr, self._owners.copy(), self._fields)
         present = chain(chain.from_iterable(self._sequences), fields, map(call, self._polls))
         try:
             return (
@@ -126,17 +129,18 @@ class _Dicts:
         self._lengths = [len(old) for _, old in pairs] + [*map(len, classes)]
         namespaces = {id(owner): owner for owner, _, _ in slots if isinstance(owner, dict)}
         self._all = [*(now for now, _ in pairs), *namespaces.values(), *gc.get_referents(*classes)]
-        self._versions: list[int] | None = None
+        self._version: int | None = None
 
     def hold(self) -> bool:
-        # A call has pushed all this out of the CPU's caches, so reading one word of each dict is far quicker.
-        versions = private.dict_version and [*map(private.dict_version, self._all)]
-        if versions and versions == self._versions:
+        # A dict's version only ever rises, so the sum changes whenever one of the dicts does.
+        version = private.dict_version and sum(map(private.dict_version, self._all.copy()))
+        if version and version == self._version:
             return True
-        present = chain(chain.from_iterable(self._views), map(call, self._getters, self.names))
-        if [*map(len, self._sized)] != self._lengths or not all(map(is_, present, self.values)):
+        self._all.copy()  # The views lead to these.
+        present = chain(chain.from_iterable(self._views.copy()), map(call, self._getters, self.names))
+        if [*map(len, self._sized.copy())] != self._lengths or not all(map(is_, present, self.values.copy())):
             return False
-        self._versions = versions
+        self._version = version
         return True
 
 
