@@ -23,6 +23,7 @@ from ..notation import evaluate
 from .autograd import Recompute, differentiable_outputs
 
 _OMP_PAUSE_HARD = 2
+_LARGEST_REUSED_BLOCK = 31 << 20
 
 
 class Executable:
@@ -105,6 +106,7 @@ def _decode(content: str, shape: list[int], dtype: str) -> Tensor:
 
 def _open(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
     _make_fork_safe()
+    _keep_freed_memory()
     try:
         if device.type == "cpu":
             return private.open_library(path, device)
@@ -115,6 +117,16 @@ def _open(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Ten
         if not path.exists():
             raise Damaged(f"{path} is gone") from error
         raise Unopenable(f"this system cannot open its library: {error}") from error
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Free one large block, which is never touched, so that a call finds the last call's memory still mapped.
+
+    glibc keeps twice as much free memory as the largest block of up to 32 MB that it has seen freed. With less, each
+    call faults its activations in anew, and MobileNetV2 at batch 8 takes 64 ms in place of 35.
+    """
+    bytes(_LARGEST_REUSED_BLOCK)
 
 
 @functools.cache
