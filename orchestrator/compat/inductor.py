@@ -57,6 +57,12 @@ def stored(tensor: Tensor) -> Tensor:
     return result
 
 
+def stored_contiguous(tensor: Tensor) -> Tensor:
+    """The same with contiguous strides. Unlike a clone, it costs no copy where Inductor has laid the tensor out so."""
+    result: Tensor = inductor_prims.force_stride_order(tensor, tensor.new_empty(tensor.shape).stride())
+    return result
+
+
 def compile_library(module: fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]) -> Path:
     """Build with torch's defaults and `options`, and with nothing else that this process has set."""
     # Otherwise a Triton kernel of an earlier build is reused, whose binary went with that build's scratch folder.

@@ -11,13 +11,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import orchestrator
 from orchestrator.cache import targets
 from orchestrator.cache.store import read_entry
-from orchestrator.compiler.passes import rewrite, tiles
+from orchestrator.compiler.passes import onednn, rewrite, tiles
 from orchestrator.compiler.passes.setting import Setting
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the passes are for x86")
 TARGET = "x86-64-v3" if "x86-64-v3" in targets.this_host().levels else "native"
 AVX2 = Setting(has_16_bit_products=False, has_gradients=False, is_decoding=False)
+AVX512 = AVX2._replace(has_16_bit_products=True, lanes=16)
+TARGETS = [target for target in ("x86-64-v3", "x86-64-v4") if target in targets.this_host().levels] or ["native"]
+ONEDNN = {
+    onednn.LINEAR: torch.ops.mkldnn._linear_pointwise,
+    onednn.CONVOLUTION: torch.ops.mkldnn._convolution_pointwise,
+}
 
 
 class Calls(TorchDispatchMode):
@@ -34,8 +40,11 @@ class Calls(TorchDispatchMode):
             routine = next((routine for routine, most in choices if len(x) <= most), choices[-1][0])
             assert x.is_contiguous() and weight.is_contiguous() and len(weight) == routine.slices
             self.operators.add(routine.way)
-            return tiles.WAYS[routine.way](x, weight, self.lanes)
+            with Calls(self.lanes):
+                return tiles.WAYS[routine.way](x, weight, self.lanes)
         self.operators.add(operator)
+        if operator in ONEDNN:
+            return ONEDNN[operator](*args, "none", [], "")
         return operator(*args, **kwargs or {})
 
 
@@ -57,16 +66,29 @@ def matrix(rows, columns, dtype, choose):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2), (torch.float16, 2e-3)])
-def test_products_of_any_shape_and_layout(dtype, tolerance):
+@pytest.mark.parametrize("setting", [AVX2, AVX512], ids=["AVX2", "AVX-512"])
+def test_products_of_any_shape_and_layout(dtype, tolerance, setting):
     torch.manual_seed(0)
     choose, called = random.Random(0).choice, set()
     for _ in range(80):
         rows, inner, columns = choose([0, 1, 2, 5, 33]), choose([1, 130, 256]), choose([1, 95, 96, 211, 384, 1031])
         x, weight = matrix(rows, inner, dtype, choose), matrix(inner, columns, dtype, choose)
         bias = matrix(*choose([(1, columns), (rows, 1), (rows, columns)]), dtype, choose)
-        called |= agrees(aten.mm.default, x, weight, tolerance=tolerance)
-        called |= agrees(aten.addmm.default, bias, x, weight, tolerance=tolerance, alpha=choose([1, 1, 2]))
-    assert {aten.bmm.default, aten.cat.default} <= called
+        called |= agrees(aten.mm.default, x, weight, setting=setting, tolerance=tolerance)
+        alpha = choose([1, 1, 2])
+        called |= agrees(aten.addmm.default, bias, x, weight, setting=setting, tolerance=tolerance, alpha=alpha)
+    assert aten.cat.default in called
+    assert (aten.bmm.default in called) == (setting is AVX2 or dtype is torch.float32)
+    assert (onednn.LINEAR in called) == (setting is AVX512 and dtype is torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("rows", "way"),
+    [(6, "by_dots"), (48, "by_panels"), (49, onednn.LINEAR), (57, "by_wide_panels"), (65, onednn.LINEAR)],
+)
+def test_with_avx512_the_rows_choose_the_way(rows, way):
+    x, weight, bias = torch.randn(rows, 160), torch.randn(131, 160).t() / 12, torch.randn(131)
+    assert way in agrees(aten.addmm.default, bias, x, weight, setting=AVX512)
 
 
 @pytest.mark.parametrize("lanes", [8, 16])
@@ -86,7 +108,9 @@ def test_each_way_keeps_nan_and_infinity_to_their_own_row_and_column(way):
     x, weight = torch.randn(19, 30), torch.randn(6, 5, 30)
     x[18, 5], weight[2, 4, 7], weight[0, 0, 9] = torch.nan, torch.inf, -torch.inf
     expected = x @ weight.view(30, 30).t()
-    torch.testing.assert_close(tiles.WAYS[way](x, weight, 8), expected, atol=1e-4, rtol=1e-4, equal_nan=True)
+    with Calls(8):
+        found = tiles.WAYS[way](x, weight, 8)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
 def test_a_product_spreads_nan_and_infinity_as_aten_does():
@@ -117,6 +141,36 @@ def test_convolutions_of_any_geometry():
     assert 10 < rewritten < 40
 
 
+def image_with_awkward_values(channels, choose):
+    x = torch.randn(choose([1, 2]), channels, choose([1, 5, 8, 8]), 7)
+    x.view(-1)[torch.randint(x.numel(), (2,))] = torch.tensor([choose([0.0, torch.nan]), choose([0.0, -torch.inf])])
+    return x.contiguous(memory_format=choose([torch.contiguous_format, torch.channels_last]))
+
+
+def test_convolutions_with_their_channels_last():
+    torch.manual_seed(0)
+    choose, called = random.Random(0).choice, set()
+    for _ in range(150):
+        channels, groups, made = choose([(6, 1, 5), (6, 1, 5), (6, 6, 6), (6, 6, 12), (6, 2, 4), (1, 1, 3)])
+        x = image_with_awkward_values(channels, choose)
+        window = choose([(1, 1), (3, 3), (2, 3), (5, 3)]) if x.shape[2] > 1 else (1, 1)
+        weight, bias = torch.randn(made, channels // groups, *window), choose([None, torch.randn(made)])
+        geometry = choose([[1], [2, 1]]), choose([[0], [1, 2]]), choose([[1], [1, 1], [1, 2]])
+        called |= agrees(aten.convolution.default, x, weight, bias, *geometry, False, [0], groups, setting=AVX512)
+    assert {onednn.LINEAR, onednn.CONVOLUTION, aten.mul.Tensor} <= called
+
+
+def test_max_pools():
+    torch.manual_seed(0)
+    choose, rewritten = random.Random(0).choice, 0
+    for _ in range(40):
+        x = image_with_awkward_values(3, choose).repeat(1, 1, 5, 1)
+        geometry = choose([[2], [3, 3], [3, 2], [4, 4]]), choose([[], [1], [2, 1]]), choose([[0], [1, 1]])
+        arguments = *geometry, choose([[1], [1, 2]]), choose([False, False, True])
+        rewritten += aten.maximum.default in agrees(aten.max_pool2d_with_indices.default, x, *arguments, setting=AVX512)
+    assert 10 < rewritten < 40
+
+
 @pytest.mark.parametrize("shape", [(2, 5, 3), (2, 5, 3, 4), (1, 5, 2, 3, 4)])
 @pytest.mark.parametrize("is_affine", [False, True])
 def test_batch_norms(shape, is_affine):
@@ -126,12 +180,13 @@ def test_batch_norms(shape, is_affine):
 
 
 def built_with_passes(fast):
-    """Assert that there is one executable, which agreed with eager at once and has a batched or tiled product."""
+    """Assert that there is one executable, which agreed with eager at once and has a product from a pass."""
     (outcome,) = fast.outcomes
     library = Path(outcome.path)
     details = read_entry(library.parent).details
     assert details["caution"] == "none"
-    assert any(name in library.read_bytes() for name in (b"aoti_torch_cpu_bmm_out", b"aoti_torch_get_size\0"))
+    called = b"aoti_torch_cpu_bmm_out", b"aoti_torch_get_size\0", b"aoti_torch_cpu__linear_pointwise"
+    assert any(name in library.read_bytes() for name in called)
     return details
 
 
@@ -149,11 +204,12 @@ class Decoder(nn.Module):
         return self.head((hidden @ self.row_by_row).relu()), self.narrow(hidden.bfloat16())
 
 
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("axes", [{0: "batch"}, {0: "batch", 1: "length"}])
-def test_one_library_serves_every_number_of_rows(inference, axes):
+def test_one_library_serves_every_number_of_rows(inference, axes, target):
     model = Decoder()
-    fast = orchestrator.compile(model, dynamic={"ids": axes}, target=TARGET)
-    for batch, length in [(1, 3), (1, 1), (2, 5), (17, 2), (500, 2)]:
+    fast = orchestrator.compile(model, dynamic={"ids": axes}, target=target)
+    for batch, length in [(1, 3), (1, 1), (2, 5), (17, 2), (61, 2), (75, 2), (500, 2)]:
         ids = torch.randint(50, (batch, length if 1 in axes else 1))
         for found, expected, tolerance in zip(fast(ids), model(ids), (1e-4, 2e-2), strict=True):
             torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
@@ -162,13 +218,25 @@ def test_one_library_serves_every_number_of_rows(inference, axes):
 
 def test_one_library_convolves_every_batch(inference):
     layers = nn.Conv2d(96, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU(), nn.Conv2d(128, 512, 1, stride=2)
-    model = nn.Sequential(*layers).eval()
+    grouped = nn.Conv2d(512, 512, 3, padding=1, groups=512), nn.MaxPool2d(2, 1), nn.Conv2d(512, 6, 2, 1, 1, groups=2)
+    model = nn.Sequential(*layers, *grouped).eval()
     model[1].running_mean.normal_(), model[1].running_var.uniform_(0.5, 2)
     fast = orchestrator.compile(model, dynamic={"input": {0: "batch"}})
     # Before 2.13, torch's choice of a kernel for any convolution bounds the batch.
     for batch in (2, 1, 20) if torch.__version__ >= "2.13" else (2, 9):
         x = torch.randn(batch, 96, 5, 6)
         torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4, check_stride=True)
+    built_with_passes(fast)
+
+
+def test_gradients_over_any_number_of_rows(training):
+    model = nn.Sequential(nn.Linear(128, 192), nn.GELU(), nn.Linear(192, 132))
+    fast = orchestrator.compile(model, dynamic={"input": {0: "rows"}})
+    for x in (torch.randn(rows, 128, requires_grad=True) for rows in (5, 1, 64, 70)):
+        found, expected = (
+            torch.autograd.grad(run(x).square().sum(), [x, *model.parameters()]) for run in (fast, model)
+        )
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, check_stride=True)
     built_with_passes(fast)
 
 

@@ -17,7 +17,7 @@ from ...errors import CompileError, UsageError
 from ...notation import first_broken
 from ...timing.log import logger
 from ..graph import Input
-from ..passes import tiles
+from ..passes import onednn, tiles
 from ..passes.setting import LANES
 from ..symbols import Symbols
 from . import lean, toolchain
@@ -45,6 +45,7 @@ _FIXED = (
     "aot_inductor.output_path",
     "aot_inductor.package",
 )
+_OUR_OPERATORS = (tiles.OPERATOR, onednn.LINEAR, onednn.CONVOLUTION)
 _TYPICAL_PRODUCT = (64, 256, 768)
 """The rows, the width of a slice and the inner size by which Inductor decides how to share out a routine's loops."""
 _EXTREME_SIZES = (1, 2, 16, 17, 4096)
@@ -142,8 +143,8 @@ def _compile(
     function: Function, inputs: Sequence[Tensor], storages: Sequence[Hashable], site: Site, work: Path, is_lean: bool
 ) -> Path:
     def post_pass(graph: fx.Graph) -> None:
-        if not is_lean and graph.find_nodes(op="call_function", target=tiles.OPERATOR):
-            raise CompileError("only the lean route has tiled products")
+        if not is_lean and any(node.target in _OUR_OPERATORS for node in graph.nodes):
+            raise CompileError("only the lean route has the operators that the passes have put in")
         for rewrite in site.post_passes:
             rewrite(graph)
         _separate_outputs(graph, storages)
@@ -153,8 +154,8 @@ def _compile(
         options["aot_inductor.output_path"] = str(work / "stock.so")
         options["aot_inductor.embed_kernel_binary"] = site.device.type == "cuda"  # Otherwise they stay in `work`.
         options["post_grad_custom_post_pass"] = post_pass
-        if is_lean:  # The library then calls the operator as a C function, and not through the dispatcher.
-            options["aot_inductor.custom_ops_to_c_shims"] = {tiles.OPERATOR: []}
+        if is_lean:  # The library then calls these as C functions, and not through the dispatcher.
+            options["aot_inductor.custom_ops_to_c_shims"] = {operator: [] for operator in _OUR_OPERATORS}
         return inductor.compile_library(as_module(function, inputs, len(storages)), inputs, options)
 
 

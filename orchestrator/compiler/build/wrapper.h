@@ -11,6 +11,7 @@
 #include <c10/util/generic_math.h>
 #include <torch/csrc/inductor/aoti_runtime/scalar_to_tensor.h>
 #include <torch/csrc/inductor/aoti_runtime/utils.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim_cpu.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 
 using namespace torch::aot_inductor;
@@ -91,6 +92,27 @@ inline int32_t AOTInductorModel::run_routine(
   AtenTensorHandle operands[] = {another_handle(x), another_handle(weight)};
   (this->*for_rows(rows))(operands, product, nullptr, nullptr);
   return 0;
+}
+
+inline int32_t aoti_torch_cpu_onednn_linear(
+    AtenTensorHandle x, AtenTensorHandle weight, AtenTensorHandle* bias, AtenTensorHandle* product) {
+  return aoti_torch_cpu__linear_pointwise(x, weight, bias, "none", nullptr, 0, nullptr, product);
+}
+
+inline int32_t aoti_torch_cpu_onednn_convolution(
+    AtenTensorHandle x,
+    AtenTensorHandle weight,
+    AtenTensorHandle* bias,
+    const int64_t* padding,
+    int64_t,
+    const int64_t* stride,
+    int64_t,
+    const int64_t* dilation,
+    int64_t,
+    int64_t groups,
+    AtenTensorHandle* result) {
+  return aoti_torch_cpu_mkldnn__convolution_pointwise(
+      x, weight, bias, padding, 2, stride, 2, dilation, 2, groups, "none", nullptr, 0, nullptr, result);
 }
 
 // `plan` holds the numbers of inputs, slots and stages; then for each stage its piece, its numbers of inputs and

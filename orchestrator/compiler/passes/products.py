@@ -3,7 +3,8 @@
 One large MKL product first copies its right operand into a packed form, which costs as much as the arithmetic unless x
 has hundreds of rows, and on AMD it runs one row on one thread. The generated loops of `tiles` do neither. Where they do
 not apply, a batch of products over slices of the weight comes next: each thread streams its own slices, and the kernel
-that Inductor generates for the next operation puts them together as it reads.
+that Inductor generates for the next operation puts them together as it reads. With AVX-512, oneDNN takes
+MKL's place for all but a few rows.
 """
 
 import sys
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ...compat import inductor
-from . import tiles
+from . import onednn, tiles
 from .setting import Setting, are_fixed
 
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SMALLEST_WEIGHT = 128 * 128
 """Below this many elements a product takes a few microseconds either way."""
 _MANY_ROWS = 384
@@ -23,10 +25,18 @@ _ROWS_FOR_DOTS = 6
 """A panel of 16 rows takes about as long as this many rows by themselves."""
 _ROWS_FOR_PANELS = 256
 """Transposing x and the result costs more as they outgrow the cache. MiniLM gains at 128 rows and loses 5% at 320."""
+_WAYS_WITH_AVX512 = [("by_panels", 48)] + [
+    way
+    for rows in range(tiles.WIDE_PANEL, _ROWS_FOR_PANELS + 1, tiles.WIDE_PANEL)
+    for way in (("by_onednn", rows * 7 // 8), ("by_wide_panels", rows))
+]
+"""Wide panels are a tenth faster than oneDNN, and so they win only where they are nearly full."""
 _WORTH_A_ROUTINE = 2**20
 """For one row and a smaller weight, as in a classifier's head, `tiles` would add seconds to a compile for little."""
 _SUMS = (12, 8)
 """The sizes of a tile. AVX2 has 16 registers, and two units whose results take four cycles need eight sums."""
+_SUMS_WITH_AVX512 = (8,)
+"""There each sum reads a slice of its own, and more streams than eight evict each other from the first cache."""
 _LARGEST_CACHED = 4 * 2**20
 """The most elements of a weight that can be expected to stay in the CPU's last cache."""
 _FEW_ROWS = 4
@@ -49,16 +59,19 @@ def mm(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
 def addmm(
     setting: Setting, bias: Tensor | None, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1
 ) -> Tensor | None:
-    if not are_fixed(*weight.shape, *weight.stride(), beta, alpha) or (beta, alpha) != (1, 1):
+    if not are_fixed(beta, alpha) or (beta, alpha) != (1, 1) or x.dtype not in _DTYPES:
         return None
+    may_use_onednn = setting.has_wide_vectors and x.dtype == torch.float32
+    if not are_fixed(*weight.shape, *weight.stride()):  # The gradient of a weight is a sum over a free number of rows.
+        is_large = are_fixed(x.shape[0], weight.shape[1]) and x.shape[0] * weight.shape[1] >= _SMALLEST_WEIGHT
+        return onednn.product(x, weight, bias) if may_use_onednn and is_large else None
     if weight.numel() < _SMALLEST_WEIGHT or not (weight.is_contiguous() or weight.t().is_contiguous()):
         return None
-    is_narrow = x.dtype in (torch.bfloat16, torch.float16) and not setting.has_16_bit_products
-    if x.dtype != torch.float32 and not is_narrow:
-        return None
     product = in_tiles(setting, x, weight)
+    if product is None and may_use_onednn and not _has_few_rows(setting, x):
+        return onednn.product(x, weight, bias)
     if product is None:
-        product = _in_float32(setting, x, weight) if is_narrow else _in_slices(setting, x, weight)
+        product = _in_slices(setting, x, weight) if x.dtype == torch.float32 else _in_float32(setting, x, weight)
     if product is None:
         return None
     # A 16-bit result is rounded once, after the bias, as in eager.
@@ -72,20 +85,36 @@ def in_tiles(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
         return None
     if are_fixed(rows) and rows == 1 and weight.numel() < _WORTH_A_ROUTINE and not setting.is_decoding:
         return None
-    ways = [("by_dots", _ROWS_FOR_DOTS)]
-    if weight.dtype != torch.float32:
-        ways += [("by_panels", sys.maxsize)]
-    elif setting.lanes < tiles.PANEL and weight.numel() <= _LARGEST_CACHED:
-        ways += [("by_panels", _ROWS_FOR_PANELS), ("whole", 0)]
-    else:  # Each panel reads the weight anew, which neither main memory nor AVX-512's pace allows for long.
-        ways += [("by_panels", 2 * tiles.PANEL), ("by_slices", 0)]
-    if are_fixed(rows) and not (ways := [way for way in ways if 0 < rows <= way[1]][:1]):
+    ways = _ways(setting, x, weight)
+    if are_fixed(rows):
+        ways = [way for way in ways if 0 < rows <= way[1]][:1]
+    if not any(way in tiles.GENERATED for way, _ in ways):
         return None
-    counts = [sums * setting.lanes // tiles.PANEL for sums in _SUMS]
+    sums = _SUMS_WITH_AVX512 if setting.has_wide_vectors else _SUMS
+    counts = [each * setting.lanes // tiles.PANEL for each in sums]
     count = next((count for count in counts if columns % count == 0), counts[0])
     sliced = columns // count * count
     product = tiles.product(x, weight.t()[:sliced].view(count, sliced // count, inner), ways)
     return product if sliced == columns else torch.cat([product, torch.mm(x.float(), weight[:, sliced:].float())], 1)
+
+
+def _ways(setting: Setting, x: Tensor, weight: Tensor) -> list[tuple[str, int]]:
+    """The ways of `tiles` in turn, each with the most rows that it takes."""
+    dots, any_number = ("by_dots", _ROWS_FOR_DOTS), sys.maxsize
+    if weight.dtype.is_floating_point and weight.dtype != torch.float32 and setting.has_16_bit_products:
+        return [dots, ("whole", any_number)] if are_fixed(x.shape[0]) or setting.is_decoding else []
+    if weight.dtype != torch.float32:
+        return [dots, ("by_panels", any_number)]
+    if setting.has_wide_vectors:
+        return [dots, *_WAYS_WITH_AVX512, ("by_onednn", any_number)]
+    if weight.numel() <= _LARGEST_CACHED:
+        return [dots, ("by_panels", _ROWS_FOR_PANELS), ("whole", any_number)]
+    # Each panel reads the weight anew, which main memory does not allow for long.
+    return [dots, ("by_panels", 2 * tiles.PANEL), ("by_slices", any_number)]
+
+
+def _has_few_rows(setting: Setting, x: Tensor) -> bool:
+    return x.shape[0] <= _FEW_ROWS if are_fixed(x.shape[0]) else setting.is_decoding
 
 
 def _in_slices(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
@@ -94,8 +123,7 @@ def _in_slices(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
         return None
     if are_fixed(rows) and rows == 1 and weight.is_contiguous():  # The generated loop would read down its columns.
         return None
-    has_few_rows = rows <= _FEW_ROWS if are_fixed(rows) else setting.is_decoding
-    if has_few_rows and weight.is_contiguous() and weight.shape[0] % _INNER_SLICES == 0:
+    if _has_few_rows(setting, x) and weight.is_contiguous() and weight.shape[0] % _INNER_SLICES == 0:
         return _by_inner_slices(x, weight)
     return by_column_slices(x, weight)
 
@@ -129,7 +157,7 @@ def _by_inner_slices(x: Tensor, weight: Tensor) -> Tensor:
 def _in_float32(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
     """The product of 16-bit operands, which eager too accumulates in float32."""
     rows = x.shape[0]
-    if not are_fixed(rows) or rows < _ROWS_TO_WIDEN or weight.numel() > _LARGEST_WIDENED:
+    if setting.has_16_bit_products or not are_fixed(rows) or rows < _ROWS_TO_WIDEN or weight.numel() > _LARGEST_WIDENED:
         return None
     x, weight = x.float(), weight.float()
     product = _in_slices(setting, x, weight)

@@ -19,6 +19,7 @@ _PASSES: dict[Any, Callable[..., Any]] = {
     aten.mm.default: products.mm,
     aten.addmm.default: products.addmm,
     aten.convolution.default: convolutions.convolution,
+    aten.max_pool2d_with_indices.default: convolutions.max_pool,
     aten._native_batch_norm_legit_no_training.default: convolutions.batch_norm,
 }
 
@@ -32,7 +33,8 @@ def unchanged(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 def for_graph(graph: Graph, target: str, is_lean: bool) -> Rewrite:
     """The passes were chosen for the libraries that torch uses on x86, so other targets get none."""
-    if not target.startswith("x86") or "+" in target or not torch.backends.mkl.is_available():
+    has_libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if not target.startswith("x86") or "+" in target or not has_libraries:
         return unchanged
     setting = Setting.of(graph, target, is_lean)
     int8 = quantized.Int8Products(setting)

@@ -15,13 +15,27 @@ class Setting(NamedTuple):
     """Whether the graph takes one token for each of a free number of sequences, so that its products have few rows."""
     lanes: int = 0
     """How many floats a vector holds, or 0 if the library can have no `tiles`."""
+    has_grouped_convolutions: bool = False
+
+    @property
+    def has_wide_vectors(self) -> bool:
+        """Whether the library can have tiles of AVX-512, and `onednn`'s products."""
+        return self.lanes == LANES["x86-64-v4"]
+
+    @property
+    def puts_channels_last(self) -> bool:
+        """With AVX2, a network of plain convolutions gains less by that than the reordering of its weights costs."""
+        return bool(self.lanes) and not self.has_gradients and (self.has_wide_vectors or self.has_grouped_convolutions)
 
     @classmethod
     def of(cls, graph: Graph, target: str, is_lean: bool) -> "Setting":
         takes_tokens = any(item.shape[1:] == [1] and item.dtype == "int64" for item in graph.inputs)
         has_gradients = "tangents" in graph.extras
         lanes = LANES.get(target, 0) if is_lean else 0
-        return cls(target == "x86-64-v4", has_gradients, takes_tokens and not has_gradients, lanes)
+        has_groups = any(
+            each.operator == "aten.convolution.default" and each.args[-1] != 1 for each in graph.operations
+        )
+        return cls(target == "x86-64-v4", has_gradients, takes_tokens and not has_gradients, lanes, has_groups)
 
 
 def are_fixed(*sizes: Any) -> bool:

@@ -16,9 +16,12 @@ from torch import Tensor
 
 from ...compat import inductor
 from ...notation import name_of
+from . import onednn
 
 PANEL = 16
 """How many rows of x one reading of the weight serves."""
+WIDE_PANEL = 64
+"""The same, where a tile is four of AVX-512's vectors by four slices."""
 
 
 def by_dots(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
@@ -27,19 +30,30 @@ def by_dots(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
     return torch.cat(sums).t().clone(memory_format=torch.contiguous_format)
 
 
-def by_panels(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
+def by_panels(x: Tensor, weight: Tensor, lanes: int, panel: int = PANEL) -> Tensor:
     """A vector holds several rows of x, and is multiplied by one number from each slice of the weight."""
     (rows, inner), columns = x.shape, weight.shape[0] * weight.shape[1]
-    panels = (rows + PANEL - 1) // PANEL
-    padded = inductor.stored(torch.constant_pad_nd(x, [0, 0, 0, panels * PANEL - rows])).view(panels, PANEL, inner)
+    panels = (rows + panel - 1) // panel
+    padded = inductor.stored(torch.constant_pad_nd(x, [0, 0, 0, panels * panel - rows])).view(panels, panel, inner)
     packed = inductor.stored(_transposed(padded))
     # Other ways to make these views would ask whether there is only one panel.
-    geometry = (panels, 1, lanes, inner), (PANEL * inner, 0, 1, PANEL)
-    parts = [packed.as_strided(*geometry, start) for start in range(0, PANEL, lanes)]
+    geometry = (panels, 1, lanes, inner), (panel * inner, 0, 1, panel)
+    parts = [packed.as_strided(*geometry, start) for start in range(0, panel, lanes)]
     slices = weight[:, :, None].float().unbind()
     sums = [(part * each).sum(3) for part in parts for each in slices]
     tiles = torch.cat(sums, 1).view(panels * len(parts), columns, lanes)
     return inductor.stored(_transposed(tiles)).as_strided((rows, columns), (columns, 1))
+
+
+def by_wide_panels(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
+    """With half as many slices, and four times the rows. It takes one load for every two products, not for each."""
+    count, width, inner = weight.shape
+    return by_panels(x, weight.view(count // 2, 2 * width, inner), lanes, WIDE_PANEL)
+
+
+def by_onednn(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
+    """One product of oneDNN's."""
+    return onednn.product(x, weight.flatten(0, 1).t())
 
 
 def by_slices(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
@@ -48,8 +62,8 @@ def by_slices(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
 
 
 def whole(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
-    """One product of MKL's."""
-    return torch.mm(x, weight.flatten(0, 1).t())
+    """One product of ATen's, in the weight's dtype."""
+    return torch.mm(x.to(weight.dtype), weight.flatten(0, 1).t()).float()
 
 
 def side_by_side(parts: Tensor) -> Tensor:
@@ -62,7 +76,9 @@ def _transposed(matrices: Tensor) -> Tensor:
     return matrices.transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
-WAYS = {way.__name__: way for way in (by_dots, by_panels, by_slices, whole)}
+WAYS = {way.__name__: way for way in (by_dots, by_panels, by_wide_panels, by_onednn, by_slices, whole)}
+GENERATED = ("by_dots", "by_panels", "by_wide_panels")
+"""The others call a library, which needs no routine unless the number of rows is free."""
 
 
 class Routine(NamedTuple):
