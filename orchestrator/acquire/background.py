@@ -124,3 +124,6 @@ if __name__ == "__main__":
         fulfil_file(Path(sys.argv[1]), Cache(sys.argv[2]))
     except Error as failure:
         sys.exit(str(failure))
+    # The caller learns of the entry when this process ends. An orderly exit takes a second of CPU, which at this
+    # priority is long enough for a busy cache to evict the entry again.
+    os._exit(0)
