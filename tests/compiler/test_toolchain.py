@@ -1,8 +1,6 @@
 """The precompiled headers are built once, whatever the state of the cache, and no build depends on them."""
 
-import os
 import shutil
-import tempfile
 
 import pytest
 import torch
@@ -28,12 +26,6 @@ def commands(monkeypatch):
     return lines
 
 
-@pytest.fixture
-def private_folder(monkeypatch, tmp_path):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    return tmp_path / f"orchestrate-headers-{os.geteuid()}"
-
-
 def headers_in(commands):
     return [line[line.index("-include") + 1] for line in commands if "-include" in line]
 
@@ -43,6 +35,7 @@ def builders_in(commands):
 
 
 def test_a_cache_that_cannot_be_written_lends_its_headers(inference, commands, monkeypatch, caplog):
+    monkeypatch.setattr(toolchain, "_BUILDS_BEFORE_PRECOMPILING", 0)
     checked(mlp(), torch.ones(4))
     used = headers_in(commands)
     commands.clear()
@@ -55,27 +48,23 @@ def test_a_cache_that_cannot_be_written_lends_its_headers(inference, commands, m
     assert (headers_in(commands), builders_in(commands)) == (used, [])
 
 
-def test_headers_for_which_the_cache_has_no_room_are_kept_privately(inference, commands, monkeypatch, private_folder):
+def test_only_a_cache_that_goes_on_building_and_has_room_precompiles(inference, commands, monkeypatch):
     Cache().toolchains.unlink()
-    monkeypatch.setattr(toolchain, "_ROOM_FOR_HEADERS", 1 << 60)
-    for rows in (1, 2):
+    monkeypatch.setattr(toolchain, "_BUILDS_BEFORE_PRECOMPILING", 1)
+    checked(mlp(), torch.ones(1, 4))
+    assert builders_in(commands) == []
+    with monkeypatch.context() as full:
+        full.setattr(toolchain, "_ROOM_FOR_HEADERS", 1 << 60)
+        toolchain.warm_up(Cache(), "native")
+        assert builders_in(commands) == []
+    for rows in (2, 3):
         checked(mlp(), torch.ones(rows, 4))
     assert len(builders_in(commands)) == 1
-    assert [header.startswith(str(private_folder)) for header in headers_in(commands)] == [True] * 4
-    assert not Cache().toolchains.exists()
-    shutil.rmtree(private_folder)
-
-
-def test_a_private_folder_that_others_could_write_is_not_used(private_folder, tmp_path):
-    assert toolchain._private_cache().root == private_folder
-    private_folder.chmod(0o770)
-    assert toolchain._private_cache() is None
-    private_folder.chmod(0o700)
-    private_folder.symlink_to(private_folder.rename(tmp_path / "elsewhere"))
-    assert toolchain._private_cache() is None
+    assert [header.startswith(str(Cache().root)) for header in headers_in(commands)] == [False] * 2 + [True] * 4
 
 
 def test_headers_that_are_removed_during_a_build_are_done_without(inference, monkeypatch):
+    monkeypatch.setattr(toolchain, "_BUILDS_BEFORE_PRECOMPILING", 0)
     start = toolchain.start
 
     def remove_and_start(line):

@@ -1,8 +1,8 @@
 """The C++ compiler, its flags, and the precompiled headers that all builds share.
 
-The headers take longer than all else in a cold compile, and depend on no model. So they are built in the background,
-while the model is traced, and kept in the cache, or in a folder of the user's own if the cache cannot take them. Run
-as a program, this file builds them.
+Precompiling the headers costs as much as parsing them five times. So a cache's first builds parse them, and only a
+cache that goes on building gets precompiled ones, which are made while the model is traced. Run as a program, this
+file makes them.
 """
 
 import contextlib
@@ -10,21 +10,20 @@ import functools
 import os
 import shutil
 import signal
-import stat
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from ...cache import targets
-from ...cache.store import Cache, digest, remove
+from ...cache.store import Cache, digest, newest_first, remove
 from ...errors import CompileError, CompilerMissing
 
 _HERE = Path(__file__).parent
 _VECTOR_MACROS = {"x86-64-v3": ["-DCPU_CAPABILITY_AVX2"], "x86-64-v4": ["-DCPU_CAPABILITY_AVX512"]}
 _COMMON = ["-std=c++20", "-fPIC", "-pipe", "-w", "-fvisibility=hidden", "-fno-gnu-unique", "-DNDEBUG"]
+_COMMON += ["--param=ggc-min-heapsize=524288"]  # In kilobytes. Below this, g++ spends no time collecting garbage.
 _COMMON += ["-DTORCH_INDUCTOR_CPP_WRAPPER", "-DSTANDALONE_TORCH_HEADER", "-DC10_USING_CUSTOM_GENERATED_MACROS"]
 # The kernels get the arithmetic that Inductor asks for. The wrapper only calls them, and optimising it takes seconds.
 _KERNEL_FLAGS = ["-O3", "-fopenmp", "-fno-trapping-math", "-ffp-contract=off", "-fno-tree-loop-vectorize"]
@@ -40,6 +39,8 @@ _LIFELINE = (
 
 # The headers take 230 MB.
 _ROOM_FOR_HEADERS = 300_000_000
+
+_BUILDS_BEFORE_PRECOMPILING = 5
 
 _warming: dict[tuple[int, Path], "subprocess.Popen[str]"] = {}
 
@@ -89,7 +90,7 @@ def run(*commands: Sequence[object], doing: str = "the C++ compiler") -> None:
 
 
 def warm_up(cache: Cache, target: str) -> None:
-    """Start building the headers, unless they are there. It returns at once."""
+    """Start precompiling the headers, if they are due. It returns at once."""
     cpu, gpu = targets.split(targets.resolve(target, targets.this_host()))
     with contextlib.suppress(CompilerMissing):  # Without a compiler, a trace may still find its executable.
         if not gpu:  # A build for a GPU takes the stock route, which uses none of these headers.
@@ -119,7 +120,7 @@ def compile_units(cache: Cache, cpu: str, work: Path) -> list[Path]:
 
 
 def _headers(cache: Cache, cpu: str) -> Path:
-    """The folder that holds `<unit>.h`: precompiled once the builder is done, or plain if it failed."""
+    """The folder that holds `<unit>.h`: precompiled, once any builder is done, or else plain."""
     folder = _start_building(cache, cpu)
     if builder := _warming.pop((os.getpid(), folder), None):
         with builder:
@@ -127,19 +128,28 @@ def _headers(cache: Cache, cpu: str) -> Path:
             builder.stdout.read()
             builder.wait()
     with contextlib.suppress(OSError):
-        os.utime(folder)  # Eviction reads this time.
+        if _is_whole(folder):
+            os.utime(folder)  # Eviction reads this time.
+        else:
+            (cache.make_folder(_tally(folder)) / os.urandom(8).hex()).touch()
     return folder if _is_whole(folder) else _HERE
 
 
 def _start_building(cache: Cache, cpu: str) -> Path:
-    """The folder where the headers are, or will be if their builder succeeds."""
-    if not _is_whole(_folder(cache, cpu)) and not _has_room(cache.toolchains):
-        cache = _private_cache() or cache
+    """The folder where the precompiled headers are, or would be."""
     folder = _folder(cache, cpu)
     builder = _warming.get((os.getpid(), folder))
-    if not _is_whole(folder) and (not builder or builder.poll() is not None) and is_gcc(compiler()):
+    if _is_whole(folder) or (builder and builder.poll() is None):
+        return folder
+    is_due = len(newest_first(_tally(folder))) >= _BUILDS_BEFORE_PRECOMPILING
+    if is_due and _has_room(cache.toolchains) and is_gcc(compiler()):
         _warming[os.getpid(), folder] = start([sys.executable, "-P", "-m", __name__, cache.root, cpu])
     return folder
+
+
+def _tally(folder: Path) -> Path:
+    """A folder with an empty file for each build that has had to do without the headers in `folder`."""
+    return folder.with_name(digest([folder.name, "builds"]))
 
 
 def _is_whole(folder: Path) -> bool:
@@ -147,23 +157,10 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _has_room(folder: Path) -> bool:
-    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     try:
-        return os.access(nearest, os.W_OK) and shutil.disk_usage(nearest).free >= _ROOM_FOR_HEADERS
-    except FileNotFoundError:  # It was removed just now, so it can be made again.
-        return True
-
-
-def _private_cache() -> Cache | None:
-    """A cache for headers alone, among the temporary files. None if another user could put code into it."""
-    try:
-        root = Path(tempfile.gettempdir(), f"orchestrate-headers-{os.geteuid()}")
-        root.mkdir(0o700, exist_ok=True)
-        found = root.lstat()
-    except OSError:
-        return None
-    is_private = stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
-    return Cache(root) if is_private else None
+        return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= _ROOM_FOR_HEADERS
+    except FileNotFoundError:  # It was removed just now.
+        return False
 
 
 def _folder(cache: Cache, cpu: str) -> Path:
