@@ -405,4 +405,5 @@ def _name_of(expression: Expression | None) -> str:
     """The last name in an expression, for messages."""
     while expression and expression.kind in ("item", "call"):
         expression = expression.of
-    return expression.name if expression and isinstance(expression.name, str) else "an object"
+    name = expression and expression.name
+    return name if isinstance(name, str) and name not in natives.LOOKUPS else "an object"

@@ -22,9 +22,9 @@ _UNDER_RUN = "`Trainer`, `torch_compile=True` under `orchestrate run`"
 
 def libraries(settings: Settings) -> Iterator[Row]:
     machine = warm_machine(settings)
-    trials = [{"rounds": settings.rounds}] * settings.repeats
-    found = medians([machine.trial("wrapped", works=[*USES], **trial) for trial in trials])
-    found |= medians([machine.trial_under_run("trainer_that_compiles", **trial) for trial in trials])
+    # One process has to do for these, whatever the repeats, since it takes two minutes.
+    found = machine.trial("wrapped", works=[*USES], rounds=settings.rounds)
+    found |= machine.trial_under_run("trainer_that_compiles", rounds=settings.rounds)
     for work, (model, _) in (USES | {_UNDER_RUN: ("minilm", None)}).items():
         ours, eager = found[f"{work}/ours"] * 1e3, found[f"{work}/eager"] * 1e3
         yield Row(work, model, "ms", ours, "eager", eager, eager)
