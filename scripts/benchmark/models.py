@@ -33,6 +33,10 @@ def distilgpt2(length: int = 128) -> Made:
     return pretrained("AutoModelForCausalLM", DECODERS["distilgpt2"]), (), tokens(1, length) | {"use_cache": False}
 
 
+def smollm2(length: int = 128) -> Made:
+    return pretrained("AutoModelForCausalLM", DECODERS["smollm2"]), (), tokens(1, length) | {"use_cache": False}
+
+
 def whisper(length: int = 3000, batch: int = 1) -> Made:
     """The encoder, on 30 seconds of sound."""
     encoder: Any = pretrained("AutoModel", "openai/whisper-tiny").encoder

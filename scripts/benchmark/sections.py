@@ -91,10 +91,6 @@ def scale(settings: Settings) -> Iterator[Row]:
     ours = statistics.median(seconds for seconds, _ in runs)
     yield Row("200 cached jobs", "tiny", "s", ours, "one process that builds them", floor, floor + 3)
 
-    found["guards"] = medians([machine.trial("guards", model="minilm") for _ in range(settings.repeats)])
-    guarded, bare = (found["guards"][name] * 1e3 for name in ("guarded", "bare"))
-    yield Row("A call with all guards", "minilm", "ms", guarded, "the bare library", bare, bare * 1.03)
-
 
 def split(settings: Settings) -> Iterator[Row]:
     yield from _restart(settings, "Restart to the first result", "first_call", "pruning")
@@ -124,7 +120,7 @@ def schedulers(settings: Settings) -> Iterator[Row]:
         )
 
 
-_SPEED = (speed.calls, speed.generation, speed.training)
+_SPEED = (speed.calls, speed.generation, speed.training, speed.guards)
 SECTIONS = {
     section.__name__: section
     for section in (

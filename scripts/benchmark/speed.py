@@ -26,6 +26,7 @@ def calls(settings: Settings) -> Iterator[Row]:
             if "free axes" in times:
                 ours = times["ours"]
                 yield Row("A call with free axes", work, "ms", times["free axes"], "fixed shapes", ours, ours * 1.05)
+                yield Row("A call of an export", work, "ms", times["export"], "the compiled model", ours)
 
 
 def generation(settings: Settings) -> Iterator[Row]:
@@ -50,10 +51,17 @@ def training(settings: Settings) -> Iterator[Row]:
     yield Row("`compile_step`", "tiny", "us", found["compile_step"] * 1e6, "eager", eager, eager / 3)
 
 
+def guards(settings: Settings) -> Iterator[Row]:
+    for model in ("minilm", "resnet50", "distilgpt2", "smollm2"):
+        found = warm_machine(settings).trial("guards", model=model)
+        guarded, bare = found["guarded"] * 1e3, found["bare"] * 1e3
+        yield Row("A call with all guards", model, "ms", guarded, "the bare library", bare, bare * 1.03)
+
+
 def _sides(work: str) -> tuple[str, ...]:
     if work.startswith("Split"):
         return "ours", "eager", "torch.compile"
-    return ("ours", "free axes", *_PEERS) if work.startswith("MiniLM") else ("ours", *_PEERS)
+    return ("ours", "free axes", "export", *_PEERS) if work.startswith("MiniLM") else ("ours", *_PEERS)
 
 
 def warm_machine(settings: Settings) -> Machine:

@@ -47,7 +47,7 @@ def infer(model: str, way: str, length: int | None = None, together: bool = Fals
 
 
 def guards(model: str) -> Result:
-    """Calls with every guard, and calls of the bare library, in turns."""
+    """Whole calls, and the time that those same calls spend inside the bare library."""
     import orchestrator
 
     module, args, kwargs = getattr(models, model)()
@@ -55,10 +55,18 @@ def guards(model: str) -> Result:
     fast = orchestrator.compile(module)
     models.check(fast(*args, **kwargs), module(*args, **kwargs))
     (binding,) = fast._engine.bindings()
-    tensors = [*args, *(kwargs[name] for name in sorted(kwargs)), *binding.plan.captured]
-    calls = {"guarded": lambda: fast(*args, **kwargs), "bare": lambda: binding.executable.run("forward", tensors)}
-    times = [{name: timed(call) for name, call in calls.items()} for _ in range(300)]
-    return {name: statistics.median(turn[name] for turn in times) for name in calls}
+    library, inside = binding.executable._libraries["forward"], []
+
+    def timed_library(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        start = time.perf_counter()
+        results: list[torch.Tensor] = library(tensors)
+        inside.append(time.perf_counter() - start)
+        return results
+
+    binding.executable._libraries["forward"] = timed_library
+    whole = [timed(lambda: fast(*args, **kwargs)) for _ in range(40)]
+    around = statistics.median(outer - inner for outer, inner in zip(whole, inside, strict=True))
+    return {"guarded": statistics.median(inside) + around, "bare": statistics.median(inside)}
 
 
 def lookup() -> Result:

@@ -100,8 +100,17 @@ def _caller(side: str, module: torch.nn.Module, inputs: dict[str, Any], path: Pa
     if side in ("ONNX Runtime", "OpenVINO"):
         engines.export(module, inputs, path)
         return (engines.openvino if side == "OpenVINO" else engines.onnx_runtime)(path, inputs)
-    run = compiled(side, module)
+    run = _exported(module, inputs, path.with_suffix(".export")) if side == "export" else compiled(side, module)
     return lambda: run(**inputs)
+
+
+def _exported(module: torch.nn.Module, inputs: dict[str, Any], path: Path) -> Callable[..., Any]:
+    import orchestrator
+
+    fast = orchestrator.compile(module)
+    fast.prepare(**inputs)
+    fast.export(path)
+    return orchestrator.load(path)
 
 
 def _stepper(side: str, module: torch.nn.Module, args: Any, kwargs: Any) -> Callable[[], Any]:
