@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from . import configs, shortcuts, stock
 from .patches import patched
@@ -61,6 +62,12 @@ def stored_contiguous(tensor: Tensor) -> Tensor:
     """The same with contiguous strides. Unlike a clone, it costs no copy where Inductor has laid the tensor out so."""
     result: Tensor = inductor_prims.force_stride_order(tensor, tensor.new_empty(tensor.shape).stride())
     return result
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    """Like `tensor.contiguous()`, but it puts no condition on a free size."""
+    is_so = statically_known_true(sym_eq(tensor.stride(), tensor.new_empty(tensor.shape).stride()))
+    return tensor if is_so else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def compile_library(module: fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]) -> Path:

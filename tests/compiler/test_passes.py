@@ -179,6 +179,23 @@ def test_batch_norms(shape, is_affine):
     assert aten.rsqrt.default in agrees(aten._native_batch_norm_legit_no_training.default, *arguments)
 
 
+@pytest.mark.parametrize("groups", [1, 3, 6])
+@pytest.mark.parametrize("is_affine", [False, True])
+def test_group_norms(groups, is_affine):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(2, 6) if is_affine else (None, None)
+    choose = random.Random(groups).choice
+    for x in (image_with_awkward_values(6, choose) + torch.randn(6, 1, 1) for _ in range(6)):
+        arguments = x, weight, bias, len(x), 6, x[0, 0].numel(), groups, 1e-5
+        with Calls(AVX512.lanes) as calls:
+            found = rewrite.rewritten(AVX512, aten.native_group_norm.default, [*arguments], {})
+        assert aten.var_mean.correction in calls.operators
+        expected = aten.native_group_norm(*arguments)
+        torch.testing.assert_close(found[0], expected[0], atol=1e-4, rtol=1e-4, equal_nan=True)
+        if x.isfinite().all():  # A mean over an infinity may be that or NaN.
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, check_stride=x.shape[2] > 1)
+
+
 def built_with_passes(fast):
     """Assert that there is one executable, which agreed with eager at once and has a product from a pass."""
     (outcome,) = fast.outcomes
@@ -219,7 +236,7 @@ def test_one_library_serves_every_number_of_rows(inference, axes, target):
 def test_one_library_convolves_every_batch(inference):
     layers = nn.Conv2d(96, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU(), nn.Conv2d(128, 512, 1, stride=2)
     grouped = nn.Conv2d(512, 512, 3, padding=1, groups=512), nn.MaxPool2d(2, 1), nn.Conv2d(512, 6, 2, 1, 1, groups=2)
-    model = nn.Sequential(*layers, *grouped).eval()
+    model = nn.Sequential(*layers, *grouped, nn.GroupNorm(2, 6)).eval()
     model[1].running_mean.normal_(), model[1].running_var.uniform_(0.5, 2)
     fast = orchestrator.compile(model, dynamic={"input": {0: "batch"}})
     # Before 2.13, torch's choice of a kernel for any convolution bounds the batch.

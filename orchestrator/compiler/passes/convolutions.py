@@ -1,4 +1,4 @@
-"""Convolutions, and the batch norms and pools that follow them."""
+"""Convolutions, and the pools that follow them."""
 
 import functools
 import itertools
@@ -61,7 +61,8 @@ def convolution(
 
 def _choose(setting: Setting, x: Tensor, weight: Tensor, geometry: _Geometry, positions: int) -> _Way | None:
     is_plain = geometry.groups == 1 and geometry.dilation == [1, 1] and weight.is_contiguous()
-    if is_plain and weight.numel() >= _SMALLEST_WEIGHT and positions <= _MOST_POSITIONS:
+    # Gathering the patches costs as much for each position as reordering the weight does for each of its channels.
+    if is_plain and weight.numel() >= _SMALLEST_WEIGHT and positions <= min(len(weight), _MOST_POSITIONS):
         return _by_patches
     if not setting.puts_channels_last or 1 in x.shape[1:]:  # At size 1, strides do not tell oneDNN the layout.
         return None
@@ -144,25 +145,3 @@ def _like(plain: Tensor, image: Tensor) -> Tensor:
 
 def _pair(values: Sequence[int]) -> list[int]:
     return [*values] * (2 // len(values))
-
-
-def batch_norm(
-    setting: Setting,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    momentum: float,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor] | None:
-    """One scale and one shift for each channel, as in ATen. Inductor would take a square root for each element."""
-    if setting.has_gradients or x.dim() < 3:
-        return None
-    if any(tensor is not None and tensor.dtype != torch.float32 for tensor in (x, weight, bias, mean, variance)):
-        return None
-    scale = torch.rsqrt(variance + eps) * (1 if weight is None else weight)
-    shift = (0 if bias is None else bias) - mean * scale
-    shape = [-1] + [1] * (x.dim() - 2)
-    result = x * inductor.stored(scale).view(shape) + inductor.stored(shift).view(shape)
-    return result, x.new_empty(0), x.new_empty(0)  # Only training has statistics to return.

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat import inductor
+from ...compat.inductor import contiguous, stored_contiguous
 from .setting import are_fixed
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight + bias` in float32. A weight that is dense, either way round, is read where it lies."""
     is_transposed = are_fixed(weight.stride(0)) and weight.stride(0) == 1
-    rows = _dense(weight.t()) if is_transposed else _dense(weight).t()
+    rows = contiguous(weight.t()) if is_transposed else contiguous(weight).t()
     is_by_column = bias is not None and bias.dim() == 1 and are_fixed(*bias.shape) and len(bias) == weight.shape[1]
-    result: Tensor = LINEAR(_dense(x), rows, _dense(bias) if bias is not None and is_by_column else None)
+    result: Tensor = LINEAR(contiguous(x), rows, contiguous(bias) if bias is not None and is_by_column else None)
     return result if bias is None or is_by_column else result + bias
 
 
@@ -34,14 +34,11 @@ def convolution(
     groups: int,
 ) -> Tensor:
     """The image and the result are (batch, height, width, channels). Each call reorders the weight."""
-    x = inductor.stored_contiguous(image).permute(0, 3, 1, 2)
-    result: Tensor = CONVOLUTION(x, weight, None if bias is None else _dense(bias), padding, stride, dilation, groups)
+    x = stored_contiguous(image).permute(0, 3, 1, 2)
+    result: Tensor = CONVOLUTION(
+        x, weight, None if bias is None else contiguous(bias), padding, stride, dilation, groups
+    )
     return result.permute(0, 2, 3, 1)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    """Inductor makes no copy of a tensor that is contiguous already."""
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..graph import Graph
-from . import convolutions, products, quantized
+from . import convolutions, norms, products, quantized
 from .setting import Setting
 
 aten = torch.ops.aten
@@ -20,7 +20,8 @@ _PASSES: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: products.addmm,
     aten.convolution.default: convolutions.convolution,
     aten.max_pool2d_with_indices.default: convolutions.max_pool,
-    aten._native_batch_norm_legit_no_training.default: convolutions.batch_norm,
+    aten._native_batch_norm_legit_no_training.default: norms.batch_norm,
+    aten.native_group_norm.default: norms.group_norm,
 }
 
 Rewrite = Callable[[Any, list[Any], dict[str, Any]], Any]

@@ -92,7 +92,7 @@ class Routine(NamedTuple):
 def product(x: Tensor, weight: Tensor, ways: Sequence[tuple[str, int]]) -> Tensor:
     """Each way comes with the most rows that it takes. The first that fits is used, or else the last."""
     choices = " ".join(f"{way},{len(weight)},{name_of(weight.dtype)},{most}" for way, most in ways)
-    result: Tensor = OPERATOR(x.float().clone(memory_format=torch.contiguous_format), weight, choices)
+    result: Tensor = OPERATOR(inductor.contiguous(x.float()), weight, choices)
     return result
 
 
