@@ -1,5 +1,6 @@
 """What a build for CUDA needs of its machine, beside the GPU. Loading an entry needs none of it."""
 
+import functools
 import os
 import re
 import shutil
@@ -34,7 +35,12 @@ def open_driver() -> Path | None:
 def triton_version() -> str | None:
     """It is read from the source, since importing Triton would slow a warm start."""
     spec = find_spec("triton")
-    found = spec and spec.origin and re.search(r"__version__ = ['\"](.+?)['\"]", Path(spec.origin).read_text())
+    return _version_in(spec.origin) if spec and spec.origin else None
+
+
+@functools.cache
+def _version_in(source: str) -> str | None:
+    found = re.search(r"__version__ = ['\"](.+?)['\"]", Path(source).read_text())
     return found[1] if found else None
 
 

@@ -1,7 +1,7 @@
 """Acquiring an executable: look up, lock, look again, compile, publish, load. The library and the workers call this."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from .. import settings
 from ..cache import outbox
@@ -14,7 +14,7 @@ from ..outcome import Outcome
 from ..timing.log import Timer, logger
 from . import verdicts
 from .executable import Executable
-from .lookup import Lookup, Match
+from .lookup import Lookup, Match, request_of
 from .request import Request
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match 
 
     def build_and_open(made: "Draft", run: DryRun) -> Executable:
         opened: list[Executable] = []
-        call = RealCall(cast(Request, run.interceptor.forward), run) if _has_values(run) else None
+        call = RealCall(request_of(run), run) if _has_values(run) else None
         entry = build(made, cache, timer, call, lambda entry: opened.append(_open(entry, request, timer)))
         opened[-1].entry = entry  # Where it was published. It may be another process's build of the same graph.
         return opened[-1]

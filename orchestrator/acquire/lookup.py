@@ -26,8 +26,12 @@ class Match(NamedTuple):
 
     @property
     def request(self) -> Request:
-        """In the form that the run was made for."""
-        return cast(Request, self.run.interceptor.forward)
+        return request_of(self.run)
+
+
+def request_of(run: DryRun) -> Request:
+    """In the form that the run was made for."""
+    return cast(Request, run.interceptor.forward)
 
 
 class Refusal(NamedTuple):

@@ -103,16 +103,19 @@ class Request(Forward):
         self.changes = Changes(call)
         self.carried: list[str] = []
         """The numbers that a new executable should take as inputs."""
-        self.also_free({})
+        self._axes: Dynamic = {}
+        self.required = self._shapes(config.dynamic)
+        """The shapes with only the axes that the user has freed. An entry that is less free is no hit."""
+        self.wanted = self.required
+        """The shapes to build for, with their free axes."""
 
     def also_free(self, axes: Dynamic) -> None:
         """Build with these axes free too. The user's own labels win."""
-        call, dynamic = self.call, self.config.dynamic
         self._axes = axes
-        self.wanted = call.shapes if call.exact else call.free_shapes(axes, dynamic)
-        """The shapes to build for, with their free axes."""
-        self.required = call.shapes if call.exact else call.free_shapes(dynamic)
-        """The shapes with only the axes that the user has freed. An entry that is less free is no hit."""
+        self.wanted = self._shapes(axes, self.config.dynamic) if axes else self.required
+
+    def _shapes(self, *dynamic: Dynamic) -> list[Shape]:
+        return self.call.shapes if self.call.exact else self.call.free_shapes(*dynamic)
 
     def forms(self, carried: Sequence[str], watches: bool) -> Iterator["Request"]:
         """This request with the loose arguments of `Changes.calls`. It keeps its recipe, and so its candidates."""
@@ -122,6 +125,7 @@ class Request(Forward):
             elif call.carried == sorted(carried):
                 form = copy.copy(self)
                 form.call, form.parts = call, self.parts | ({CARRIED_PART: "\n".join(carried)} if carried else {})
+                form.required = form._shapes(self.config.dynamic)
                 ints = [*map(carrier_name, call.carried_ints)]
                 form.also_free({**self._axes, **{name: {0: name} for name in ints}})
                 yield form

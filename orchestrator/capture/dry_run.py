@@ -26,8 +26,9 @@ from ..guards.effects import Barrier, Halt, Write
 from ..guards.reach import AN_ARGUMENT, Reach
 from ..guards.snapshot import ABSENT, Notes
 from . import interrupts
+from .calls import tensors_in
 from .forward import Forward
-from .intercept import Interceptor, tensors_in
+from .intercept import Interceptor
 
 
 class Assignment(NamedTuple):
@@ -124,7 +125,8 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         polluted = _clear_polluted_caches(reach, interceptor)
     if polluted:
         raise Halt(None, f"it keeps a computed tensor in the cache of `{polluted}`, which an executable cannot repeat")
-    reach.note_caches()
+    for function in reach.cached_functions.values():
+        reach.notes.note_cache(function)
     writes = [write for write in writes if write.changes_anything()]
     return DryRun(interceptor, reach, outline, updates, assignments, writes, barrier.read_in_backward)
 

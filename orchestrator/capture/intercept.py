@@ -9,12 +9,11 @@ the same function, so a step's text must hold all that can change its result. Te
     t0, t1, ...       computed
 """
 
-import functools
 import itertools
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -33,8 +32,8 @@ from ..guards.bodies import note_body
 from ..guards.effects import Halt
 from ..guards.reach import Reach
 from . import interrupts
-from .devices import names_another_gpu
-from .forward import Forward, autocast_dtypes
+from .calls import Function, computes_in_python, identify, modes_text, names_another_gpu, tensors_in, written_by
+from .forward import Forward
 
 SIZE_SLOT = "\0"
 """Stands for a free size in a step's text. `repr` escapes it, so no argument can look like one."""
@@ -78,7 +77,6 @@ _MIRRORS = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "n
 _MIRRORED = {
     f"Tensor.{form % name}": f"Tensor.{form % mirror}" for name, mirror in _MIRRORS.items() for form in ("%s", "__%s__")
 }
-_IN_PLACE = r"__(setitem|i[a-z]+)__|.*[^_]_"
 _TENSOR_NAME = r"\b([ctw]\d+)\b(<[^>]*>)?"
 
 
@@ -88,14 +86,6 @@ class Step(NamedTuple):
     """The expression in each `SIZE_SLOT`."""
     answer: Any
     """`RUN`, or an outline of the result from which replay makes placeholders."""
-
-
-class Function(NamedTuple):
-    name: str
-    short_name: str
-    is_torchs: bool
-    """Whether its body is fixed by the torch build. Replay cannot see inside a call."""
-    is_custom_operator: bool = False
 
 
 class Interceptor(torch.overrides.TorchFunctionMode):
@@ -131,9 +121,9 @@ class Interceptor(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         interrupts.deliver()
-        if any(map(_computes_in_python, types)) and private.subclasses_are_asked():
+        if any(map(computes_in_python, types)) and private.subclasses_are_asked():
             return NotImplemented  # Torch then asks that class, whose own torch calls come here.
-        function = _identify(func)
+        function = identify(func)
         kwargs = kwargs or {}
         if self.stand_ins:
             from . import numbers
@@ -148,7 +138,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
     def _make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         from .numbers import fixed
 
-        return self._answer_call(_identify(func), func, *fixed((args, kwargs)))
+        return self._answer_call(identify(func), func, *fixed((args, kwargs)))
 
     def _answer_call(self, function: Function, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if function.is_torchs and function.short_name in _READS:
@@ -326,7 +316,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             words += [f"{keyword}={self._describe(value)}" for keyword, value in kwargs.items()]
         if names_another_gpu(self.forward.device, name, args, kwargs, self.reach.notes):
             words.append("on another GPU")
-        return f"{name}({', '.join(words)}){_modes(name)}"
+        return f"{name}({', '.join(words)}){modes_text(name)}"
 
     def _describe(self, value: Any) -> str:
         kind = type(value)
@@ -352,71 +342,3 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             return repr(value)
         self.doubt = f"it hands torch a {kind.__name__}, which replay cannot compare"
         return f"<{kind.__name__}>"
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in the arguments or the result of a torch call."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-    elif type(value) is slice:
-        yield from tensors_in((value.start, value.stop, value.step))
-
-
-def written_by(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    """The tensors that a call changes, to judge by its name."""
-    return tensors_in([kwargs.get("out"), args[:1] if re.fullmatch(_IN_PLACE, function.short_name) else ()])
-
-
-def replace(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
-    """The arguments or the result of a torch call, with each instance of `kinds` changed."""
-    if isinstance(value, kinds):
-        return change(value)
-    if isinstance(value, (tuple, list)):
-        items = [replace(item, kinds, change) for item in value]
-        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
-    if type(value) is slice:
-        return slice(*replace([value.start, value.stop, value.step], kinds, change))
-    return {key: replace(item, kinds, change) for key, item in value.items()} if type(value) is dict else value
-
-
-@functools.lru_cache(maxsize=256)
-def _computes_in_python(kind: Any) -> bool:
-    """Whether it is a class of tensors that answers torch calls by making others, as a quantized weight does."""
-    code = getattr(kind.__torch_function__, "__code__", None)
-    return issubclass(kind, Tensor) and code is not None and origins.is_users(code)
-
-
-def _modes(name: str) -> str:
-    """The settings that change a call's result, which a forward can switch as it goes."""
-    text = " with gradients" if torch.is_grad_enabled() else ""
-    if not private.forward_grad_is_on():
-        text += " inside a Function"
-    if private.autocast_is_on():
-        text += f" autocast {autocast_dtypes()}"
-    if (default := torch.get_default_dtype()) is not torch.float32:
-        text += f" default {default}"
-    if private.function_mode_count() and (device := torch.get_default_device().type) != "cpu":
-        text += f" default {device}"
-    if "attention" in name:
-        text += f" kernels {''.join(str(int(enabled())) for enabled in purity.ATTENTION_SWITCHES)}"
-    return text
-
-
-@functools.lru_cache(maxsize=4096)
-def _identify(func: Any) -> Function:
-    if isinstance(func, private.Operator):
-        namespace, short_name = str(func).split(".")[:2]
-        is_torchs = namespace in ("aten", "prims", "profiler")
-        name = str(func) if is_torchs else purity.declaration_of(func)
-        return Function(name, short_name, is_torchs, is_custom_operator=not is_torchs)
-    name = func.__name__
-    if name in ("__get__", "__set__", "__delete__"):
-        attribute = getattr(func.__self__, "fget", func.__self__).__name__
-        return Function(f"Tensor.{attribute}.{name}", attribute if name == "__get__" else f"set {attribute}", True)
-    if func.__qualname__.startswith(("Tensor.", "TensorBase.")):
-        return Function(f"Tensor.{name}", name, True)
-    module = getattr(func, "__module__", None) or "torch"
-    return Function(f"{module}.{name}", name, module.partition(".")[0] == "torch")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..notation import fits, limits_of
-from .intercept import Function, replace
+from .calls import Function, replace
 from .stand_ins import FreeFloat
 
 Make = Callable[..., Any]

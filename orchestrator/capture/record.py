@@ -18,9 +18,10 @@ from ..compiler.trace.tracer import Tracer, Untraceable
 from ..errors import Error, Obstacle
 from ..guards import origins
 from ..notation import name_of
+from .calls import Function, replace, tensors_in
 from .dry_run import DryRun, dry_run
 from .forward import Forward
-from .intercept import RUN, Function, Interceptor, Step, replace, tensors_in
+from .intercept import RUN, Interceptor, Step
 from .replay import Evidence
 
 # These read a tensor's memory without asking the dispatcher, which on a fake tensor can be a signal.

@@ -21,20 +21,10 @@ from ..errors import Obstacle
 from ..guards import bytecode, origins
 from ..guards.effects import Halt, Stop
 from ..notation import evaluate, name_of
+from .calls import Function, replace, tensors_in, written_by
 from .dry_run import DryRun, dry_run
 from .forward import Forward
-from .intercept import (
-    LAYOUT_READS,
-    RUN,
-    SIZE_READS,
-    SIZE_SLOT,
-    Function,
-    Interceptor,
-    Step,
-    replace,
-    tensors_in,
-    written_by,
-)
+from .intercept import LAYOUT_READS, RUN, SIZE_READS, SIZE_SLOT, Interceptor, Step
 
 CARRIED_PART = "carried numbers"
 _META = torch.device("meta")

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from . import releases
-from .patches import patched
+from .patches import all_patched
 
 with releases.essential():
     from torch._inductor import config, ir
@@ -48,11 +48,13 @@ def lean_route() -> Iterator[list[Any]]:
         _COMBINE: _fused_multiply_add,
         _SIDE_BY_SIDE: _one_tile_to_a_loop,
     }
-    with contextlib.ExitStack() as stack:
-        for name, replacement in replacements.items():
-            owner, _, method = name.rpartition(".")
-            stack.enter_context(patched(pkgutil.resolve_name(owner), method, replacement))
+    with all_patched({_owner_and_name(path): replacement for path, replacement in replacements.items()}):
         yield generated
+
+
+def _owner_and_name(path: str) -> tuple[Any, str]:
+    owner, _, name = path.rpartition(".")
+    return pkgutil.resolve_name(owner), name
 
 
 def _keep_source(

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..acquire.autograd import Recompute
 from ..arguments import tree
 from ..arguments.call import build_arguments
-from ..capture.intercept import replace
+from ..capture.calls import replace
 from ..compat import children, private, purity
 from .binding import Binding
 

@@ -13,9 +13,9 @@ from ..acquire.executable import Executable
 from ..acquire.lookup import Match
 from ..arguments import layouts, tree
 from ..arguments.call import Call, Shape, sizes_in
+from ..capture.calls import tensors_in
 from ..capture.dry_run import Assignment
 from ..capture.forward import Entry
-from ..capture.intercept import tensors_in
 from ..compat import cuda, private, purity
 from ..errors import Unsupported, UnsupportedMode, UsageError
 from ..guards import bytecode, origins

@@ -23,6 +23,7 @@ from ..compat import purity
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), range, *purity.VALUE_TYPES})
 """Values that cannot change, and hold nothing that can."""
 CONTAINERS = (dict, list, set, collections.deque, bytearray)
+CHANGEABLE = (*CONTAINERS, np.ndarray, np.flatiter)
 LOOKUPS = frozenset({"getattr", "vars", "__dict__", "__getattribute__", "__reduce_ex__"})
 """Code that names one of these can reach an attribute that it does not name."""
 SETTERS = frozenset({"setattr", "delattr", "__setattr__", "__delattr__"})
@@ -123,11 +124,6 @@ def works_on_any_object(function: Any) -> bool:
     return is_method and function.__name__ in WRITERS and issubclass(function.__objclass__, (*CONTAINERS, np.ndarray))
 
 
-def pries(function: Any) -> bool:
-    """Whether it is one of those functions of `inspect` that read frames, or attributes that no code names."""
-    return function.__module__ == "inspect" and not function.__name__.startswith(_PURE_IN_INSPECT)
-
-
 def owner_of(function: Any) -> Any:
     """The object of a built-in method. None for a function, though Python gives one its module, and pybind a record."""
     owner = function.__self__
@@ -153,3 +149,28 @@ def is_pure_function(function: Any) -> bool:
 def is_pure_in_numpy(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     return name in _PURE_IN_NUMPY.split() and vars(np).get(name) is function
+
+
+def is_hashed_by_id(value: Any) -> bool:
+    kind: Any = type(value)
+    return kind is not object and not callable(value) and kind.__hash__ in (object.__hash__, Tensor.__hash__)
+
+
+def is_changed_by(owner: Any, method: str) -> bool:
+    kind = type(owner)
+    if method in SETTERS:  # A module's own is heard of with its value.
+        return not issubclass(kind, (nn.Module, type))
+    return issubclass(kind, CHANGEABLE)
+
+
+def is_pure_unfollowed(function: Any) -> bool:
+    """Whether a function in Python that no dry run follows is known to be pure."""
+    if function.__module__ == "inspect":  # The others read frames, or attributes that no code names.
+        return bool(function.__name__.startswith(_PURE_IN_INSPECT))
+    if str(function.__module__).startswith("numpy"):
+        return is_pure_in_numpy(function)
+    return not purity.depends_on_the_process(function)
+
+
+def is_torchs_class(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == "torch"

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ..compat import private
-from .bytecode import Expression
+from ..compat import private, purity
+from . import bytecode, natives
+from .bytecode import Expression, Use
 from .snapshot import ABSENT, read_field
 
 CANNOT_TELL: Any = object()
@@ -141,3 +142,55 @@ def _method_results(owner: Any, name: str, defaults: list[Any]) -> list[Any]:
     if kind is dict and name in ("get", "setdefault", "pop", "copy"):
         return [_NEW] if name == "copy" else [*owner.values(), *defaults]
     return [CANNOT_TELL]
+
+
+def written_by_numpy(call: Expression, frame: FrameType) -> tuple[Expression, ...]:
+    """The arguments that may be an `out`, by keyword or past a ufunc's operands, or the first of `ufunc.at`."""
+    assert call.of
+    if "out" in bytecode.mentioned(frame.f_code):
+        return call.arguments
+    if call.of.kind == "attribute" and call.of.name == "at":
+        return call.arguments[:1]
+    counts = [each.nin for each in values_of(call.of, frame) if type(each) is np.ufunc]
+    return call.arguments[min(counts) :] if counts else ()
+
+
+def told_apart(use: Use, frame: FrameType) -> list[Any]:
+    """The values whose identity or exact type this use may ask for."""
+    target, type_function = use.target, Expression("global", "type")
+    if use.action == "identify":
+        return values_of(target, frame)
+    if use.action == "call" and target.of == type_function:
+        return [value for argument in target.arguments for value in values_of(argument, frame)]
+    return [CANNOT_TELL] if use.action == "pass on" and target == type_function else []
+
+
+def entry_of(target: Expression, owner: Any, frame: FrameType) -> tuple[dict[Any, Any] | None, list[Any]]:
+    """The dict that an assignment writes to, if there is one, and the keys that it may use."""
+    if target.kind == "global":
+        return owner, [target.name]
+    if target.kind == "item":
+        return (owner if type(owner) is dict else None), values_of(target.name, frame)
+    attributes = own_attributes(owner)
+    kind = type(owner)
+    # A class may store its attributes elsewhere, as a dict that answers to `d.key` does.
+    has_own_way = issubclass(kind, (type, dict)) or not kind.__dictoffset__
+    is_plain = not has_own_way and not _is_slot(owner, target.name)
+    return (attributes if is_plain and owner is not CANNOT_TELL else None), [target.name]
+
+
+def _is_slot(owner: Any, name: str) -> bool:
+    """Whether the class itself handles the attribute, as with a slot, a property or a tensor's `data`."""
+    return any(hasattr(type(vars(base).get(name)), "__set__") for base in type(owner).__mro__)
+
+
+def holds_a_buffer(module: Any, name: str) -> bool:
+    return name in vars(module)[purity.BUFFER_TABLE]
+
+
+def name_of(expression: Expression | None) -> str:
+    """The last name in an expression, for messages."""
+    while expression and expression.kind in ("item", "call"):
+        expression = expression.of
+    name = expression and expression.name
+    return name if isinstance(name, str) and name not in natives.LOOKUPS else "an object"

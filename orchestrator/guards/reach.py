@@ -10,7 +10,6 @@ import contextvars
 import functools
 import logging
 import operator
-import os
 import sys
 import weakref
 from collections import OrderedDict, defaultdict
@@ -29,7 +28,7 @@ from . import bytecode, natives, origins
 from .bodies import TENSOR_METHODS
 from .natives import ATOMS
 from .places import own_attributes, parts_of
-from .snapshot import ABSENT, Notes, read_field
+from .snapshot import Notes
 
 AN_ARGUMENT = "an argument"
 _MODULE_TABLES = (*private.OWNED_TABLES, *private.HOOK_TABLES)
@@ -167,23 +166,6 @@ class Reach:
         self.fetched |= names
         self._mention(names)
 
-    def note_environment(self, name: Any) -> None:
-        """Note one environment variable, or with None all."""
-        table = frames.ENVIRONMENT
-        if name is None:
-            self.notes.containers.append((table, table.copy()))
-        elif isinstance(name, str):
-            key: Any = os.fsencode(name)
-            self.notes.slots[id(table), key] = (table, key, table.get(key))
-
-    def note_caches(self) -> None:
-        """Call this last. A cached function may be run once for each key, so its filling is no change."""
-        for function in self.cached_functions.values():
-            table, held = purity.cache_of(function)
-            for tensor in (each for each in held if type(each) is Tensor):  # The executable may make its own copy.
-                self.notes.note_reading(functools.partial(purity.version_of, tensor))
-            self.notes.containers.append((table, table.copy()))
-
     def _hold(self, value: Any, name: str) -> None:
         """Note what an attribute, a global or a variable of that name holds."""
         if type(value) in ATOMS:
@@ -216,7 +198,7 @@ class Reach:
         if purity.is_switch(value) or (issubclass(kind, defaultdict) and value.default_factory):
             return value  # Even a read of a defaultdict may add to it.
         if issubclass(kind, Tensor):
-            self._note_attributes(value, [*vars(value)], with_class=not _is_torchs(kind))
+            self._note_attributes(value, [*vars(value)], with_class=not natives.is_torchs_class(kind))
         elif issubclass(kind, nn.Module):
             return self._note_module(value)
         elif kind is FunctionType:
@@ -237,7 +219,9 @@ class Reach:
             elif value.__name__ in _HANDED_AROUND:
                 self._note_namespace(namespace)
         elif natives.is_machinery(kind):
-            self._note_machinery(value)
+            self._visit(own_attributes(value).get("__wrapped__"))
+            if issubclass(kind, logging.Logger):
+                self.notes.note_logger(value)
         elif natives.has_only_visible_state(kind):
             return self._note_object(value)
         else:
@@ -255,9 +239,7 @@ class Reach:
             self.note_paths(value.__reduce__()[1])
             return None
         if kind is contextvars.ContextVar:
-            held = self._context.run(_value_of, value)
-            self.notes.polls.append((functools.partial(_value_of, value), held))
-            return self._visit(held)
+            return self._visit(self.notes.note_variable(value, self._context))
         if kind is weakref.ref and id(value()) in self.seen and isinstance(value(), (Tensor, nn.Module)):
             return None  # Guarding any other object would keep it alive.
         if kind is _CachedFunction and hasattr(value.__wrapped__, "__code__"):
@@ -266,13 +248,6 @@ class Reach:
             self._visit_all(purity.cache_of(value)[1])
             return None
         return None if natives.is_pure_in_numpy(value) or purity.is_pure_script(value) else value
-
-    def _note_machinery(self, value: Any) -> None:
-        self._visit(own_attributes(value).get("__wrapped__"))
-        while isinstance(value, logging.Logger):  # A forward may do more where the level is DEBUG.
-            self._note_field(value, "level")
-            self._note_field(logging.root.manager, "disable")
-            value = value.parent
 
     def _note_module(self, module: nn.Module) -> None:
         attributes = vars(module)
@@ -301,11 +276,11 @@ class Reach:
         if kind.__dictoffset__ and kind is not MethodType:
             self._note_attributes(value, [*own_attributes(value)])
             if type(kind.__getattribute__) is not FunctionType and value.__dict__ is own_attributes(value):
-                self._note_field(value, "__dict__")  # It may be replaced as a whole, as `__setstate__` often does.
+                self.notes.note_field(value, "__dict__")  # It may be replaced as a whole, as `__setstate__` often does.
             if type(kind.__getattribute__) is FunctionType:  # It may answer to one name with another's value.
                 self.open_up(value)
         for slot in tree.slot_names(kind):
-            self._hold(self._note_field(value, slot), slot)
+            self._hold(self.notes.note_field(value, slot), slot)
         self._visit(kind)
         return self._visit_all(parts_of(value))
 
@@ -328,7 +303,7 @@ class Reach:
     def _note_class(self, kind: Any) -> None:
         if (
             natives.is_python_class(kind)
-            and not (issubclass(kind, Tensor) and _is_torchs(kind))
+            and not (issubclass(kind, Tensor) and natives.is_torchs_class(kind))
             and not natives.is_machinery(kind)
         ):
             namespace = vars(kind)
@@ -370,11 +345,7 @@ class Reach:
             self._waiting[id(code)].append(function)
             if names := [name for name in vars(function) if not name.startswith("__")]:  # Others can read these.
                 self._note_attributes(function, names, with_class=False)
-        elif (
-            purity.depends_on_the_process(function)
-            or natives.pries(function)
-            or (str(function.__module__).startswith("numpy") and not natives.is_pure_in_numpy(function))
-        ):
+        elif not natives.is_pure_unfollowed(function):
             return function
         else:
             return self._visit(vars(function).get("__wrapped__"))
@@ -383,32 +354,13 @@ class Reach:
     def _note_function(self, function: FunctionType) -> None:
         code = function.__code__
         if origins.is_users(code):
-            self._note_field(function, "__code__")
-            positional = self._note_field(function, "__defaults__") or ()
+            self.notes.note_field(function, "__code__")
+            positional = self.notes.note_field(function, "__defaults__") or ()
             defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(positional), strict=False)
-            self._visit(keywords := self._note_field(function, "__kwdefaults__"))
+            self._visit(keywords := self.notes.note_field(function, "__kwdefaults__"))
             for name, value in (*defaults, *(keywords or {}).items()):
                 self._hold(value, name)
             self._note_attributes(function, [*vars(function)], with_class=False)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.cells[id(code), name].append(cell)
-            self._hold(self._note_field(cell, "cell_contents"), name)
-
-    def _note_field(self, owner: Any, field: str) -> Any:
-        value = read_field(owner, field)
-        if value is ABSENT:
-            self.notes.polls.append((functools.partial(read_field, owner, field), ABSENT))
-        else:
-            self.notes.fields.append((owner, field, value))
-        return value
-
-
-def _is_torchs(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] == "torch"
-
-
-def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
-    try:
-        return variable.get()
-    except LookupError:
-        return ABSENT
+            self._hold(self.notes.note_field(cell, "cell_contents"), name)

@@ -7,8 +7,11 @@ A call has pushed all of it out of the CPU's caches. The lists are therefore cop
 touches each object in a loop so tight that the CPU fetches dozens at once, which halves the time of the check.
 """
 
+import contextvars
 import functools
 import gc
+import logging
+import os
 import weakref
 import zlib
 from collections.abc import Callable, Collection
@@ -17,8 +20,9 @@ from operator import call, is_
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from ..compat import private
+from ..compat import frames, private, purity
 
 ABSENT: Any = object()
 
@@ -49,6 +53,44 @@ class Notes:
     def note_array(self, array: np.ndarray) -> None:
         """A checksum stands for its content, so that the guard neither copies the array nor keeps it alive."""
         self.note_reading(functools.partial(_describe_array, weakref.ref(array)))
+
+    def note_environment(self, name: Any) -> None:
+        """Note one environment variable, or with None all."""
+        table = frames.ENVIRONMENT
+        if name is None:
+            self.containers.append((table, table.copy()))
+        elif isinstance(name, str):
+            key: Any = os.fsencode(name)
+            self.slots[id(table), key] = (table, key, table.get(key))
+
+    def note_field(self, owner: Any, field: str) -> Any:
+        """Gives what the field holds."""
+        value = read_field(owner, field)
+        if value is ABSENT:
+            self.polls.append((functools.partial(read_field, owner, field), ABSENT))
+        else:
+            self.fields.append((owner, field, value))
+        return value
+
+    def note_cache(self, function: Any) -> None:
+        """Call this after the forward. A cached function may be run once for each key, so its filling is no change."""
+        table, held = purity.cache_of(function)
+        for tensor in (each for each in held if type(each) is Tensor):  # The executable may make its own copy.
+            self.note_reading(functools.partial(purity.version_of, tensor))
+        self.containers.append((table, table.copy()))
+
+    def note_logger(self, logger: logging.Logger | None) -> None:
+        """A forward may do more where the level is DEBUG."""
+        while logger:
+            self.note_field(logger, "level")
+            self.note_field(logging.root.manager, "disable")
+            logger = logger.parent
+
+    def note_variable(self, variable: contextvars.ContextVar[Any], context: contextvars.Context) -> Any:
+        """Gives what it holds in `context`."""
+        held = context.run(_value_of, variable)
+        self.polls.append((functools.partial(_value_of, variable), held))
+        return held
 
     def leave_out(self, table: dict[str, Any], names: Collection[str]) -> None:
         """Stop watching these entries of a module's table. The others are then watched one by one."""
@@ -162,4 +204,11 @@ def read_field(owner: Any, field: str) -> Any:
     try:
         return getattr(owner, field)
     except (AttributeError, ValueError):  # An unset slot or an empty cell.
+        return ABSENT
+
+
+def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
         return ABSENT

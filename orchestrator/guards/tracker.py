@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from ..arguments.tree import SYMBOLIC
 from ..compat import frames, purity
-from . import bytecode, natives, origins
+from . import bytecode, natives, origins, places
 from .bytecode import Expression, Use
 from .places import CANNOT_TELL, own_attributes, values_of
 from .reach import Reach
@@ -29,7 +29,6 @@ _NOTABLE_NAMES = natives.LOOKUPS | natives.WRITERS | {"attrgetter", "globals", "
 _COPY, _DEEP_COPY = copy.copy.__code__, copy.deepcopy.__code__
 _STAND_INS = "orchestrator.capture"
 """The package that has their classes."""
-_CHANGEABLE = (*natives.CONTAINERS, np.ndarray, np.flatiter)
 _HASHED_NATIVELY = (str, int, float, bool, type(None), tuple, *purity.VALUE_TYPES)
 
 
@@ -130,7 +129,7 @@ class Tracker:
         if origin == "standard" and not origins.is_called_by_the_model(frame):
             return None
         if code is frames.READS_A_VARIABLE or any(code is each for each in frames.READS_ALL_VARIABLES):
-            reach.note_environment(frame.f_locals.get("key"))
+            reach.notes.note_environment(frame.f_locals.get("key"))
         if self._fills_a_cache(code) or origins.is_aside(frame):
             self._is_aside, frame.f_trace_lines = True, False
             return self._on_aside
@@ -202,7 +201,7 @@ class Tracker:
         self.after_line(frame)
         for use in self._past_plain_getters(frame):
             target = use.target
-            if self._has_stand_ins and any(map(_may_be_a_stand_in, _told_apart(use, frame))):
+            if self._has_stand_ins and any(map(_may_be_a_stand_in, places.told_apart(use, frame))):
                 self.before_telling(frame)
             if use.action == "read":
                 self.before_reading(frame, target)
@@ -219,8 +218,8 @@ class Tracker:
                 self._examine_write(frame, use)
             elif use.action == "update":
                 for value in values_of(target, frame):
-                    if issubclass(type(value), _CHANGEABLE) and self._is_shared(value):
-                        self.before_changing(frame, value, _name_of(target))
+                    if issubclass(type(value), natives.CHANGEABLE) and self._is_shared(value):
+                        self.before_changing(frame, value, places.name_of(target))
 
     def _past_plain_getters(self, frame: FrameType) -> list[Use]:
         """The uses on the present line. `attrgetter` is opaque, but not where it is called with constant paths."""
@@ -247,9 +246,9 @@ class Tracker:
                 self._open_up(frame, owner)
             elif owner is CANNOT_TELL:
                 if not hasattr(str, name) or name in natives.SETTERS:
-                    self.before_changing(frame, owner, _name_of(method.of))
-            elif self._is_shared(owner) and _is_changed_by(owner, name):
-                self.before_changing(frame, owner, _name_of(method.of))
+                    self.before_changing(frame, owner, places.name_of(method.of))
+            elif self._is_shared(owner) and natives.is_changed_by(owner, name):
+                self.before_changing(frame, owner, places.name_of(method.of))
 
     def _examine_passing_on(self, frame: FrameType, function: Expression) -> None:
         """Where `getattr` or `list.append` is handed on, as to `reduce`, its first argument cannot be told."""
@@ -258,16 +257,16 @@ class Tracker:
         elif function.kind == "attribute" and function.name in natives.WRITERS:
             owners = values_of(function.of, frame)
             if any(owner in (object, *natives.CONTAINERS) for owner in owners if type(owner) is type):
-                self.before_changing(frame, CANNOT_TELL, _name_of(function.of))
+                self.before_changing(frame, CANNOT_TELL, places.name_of(function.of))
 
     def _examine_call(self, frame: FrameType, call: Expression) -> None:
         """Some functions work on their first argument, as `setattr(owner, ...)` and `list.append(owner, ...)` do."""
         assert call.of
         name = call.of.name
-        for argument in _written_by_numpy(call, frame) if self.reach.arrays else ():
+        for argument in places.written_by_numpy(call, frame) if self.reach.arrays else ():
             for value in values_of(argument, frame):
                 if type(value) is np.ndarray and self._is_shared(value):
-                    self.before_changing(frame, value, _name_of(argument))
+                    self.before_changing(frame, value, places.name_of(argument))
         if call.of.kind not in ("global", "attribute") or name not in _NOTABLE_NAMES or not call.arguments:
             return
         if call.of.kind == "attribute" and not any(isinstance(each, type) for each in values_of(call.of.of, frame)):
@@ -278,15 +277,15 @@ class Tracker:
                 keys = values_of(call.arguments[1], frame) if call.arguments[1:] else []
                 self._look_up(frame, owner, keys, is_named)
                 may_write = any(type(key) is not str or key in natives.CHANGING_METHODS for key in keys)
-                if may_write and issubclass(type(owner), _CHANGEABLE) and self._is_shared(owner):
-                    self.before_changing(frame, owner, _name_of(call.arguments[0]))
+                if may_write and issubclass(type(owner), natives.CHANGEABLE) and self._is_shared(owner):
+                    self.before_changing(frame, owner, places.name_of(call.arguments[0]))
             elif name in ("id", "hash"):  # A stand-in or a copy has another id than the real thing.
-                if not self._is_shared(owner) and (name == "id" or _is_hashed_by_id(owner)):
+                if not self._is_shared(owner) and (name == "id" or natives.is_hashed_by_id(owner)):
                     self.before_opaque(frame, name, frame.f_builtins[name])
             elif name == "setattr" and issubclass(type(owner), nn.Module):
                 continue  # `before_setting` hears of it, with its value.
             elif owner is CANNOT_TELL or self._is_shared(owner):
-                self.before_changing(frame, owner, _name_of(call.arguments[0]))
+                self.before_changing(frame, owner, places.name_of(call.arguments[0]))
 
     def _look_up(self, frame: FrameType, owner: Any, keys: list[Any], is_named: bool) -> None:
         """A constant name is among those that `Reach` knows. For any other, all that `owner` holds is noted."""
@@ -309,7 +308,7 @@ class Tracker:
 
     def _examine_write(self, frame: FrameType, use: Use) -> None:
         target = use.target
-        name = _name_of(target)
+        name = places.name_of(target)
         if target.kind == "variable":
             for cell in self.reach.cells.get((id(frame.f_code), name), ()):
                 self.before_rebinding(frame, cell, name)
@@ -318,11 +317,11 @@ class Tracker:
             kind = type(owner)
             if target.kind != "global" and owner is not CANNOT_TELL and not self._is_shared(owner):
                 continue
-            if target.kind == "item" and not issubclass(kind, _CHANGEABLE) and owner is not CANNOT_TELL:
+            if target.kind == "item" and not issubclass(kind, natives.CHANGEABLE) and owner is not CANNOT_TELL:
                 continue  # On a tensor this is a torch call, and any other class does it in Python, which is followed.
-            if target.kind == "attribute" and issubclass(kind, nn.Module) and _holds_a_buffer(owner, name):
+            if target.kind == "attribute" and issubclass(kind, nn.Module) and places.holds_a_buffer(owner, name):
                 continue
-            namespace, keys = _entry_of(target, owner, frame)
+            namespace, keys = places.entry_of(target, owner, frame)
             if namespace is None or len(keys) != 1 or type(keys[0]) not in _HASHED_NATIVELY:
                 self.before_changing(frame, owner, name)
             elif use.is_cumulative and not any(isinstance(value, Tensor) for value in values_of(target, frame)):
@@ -339,71 +338,7 @@ class Tracker:
         return id(value) in self.reach.seen
 
 
-def _written_by_numpy(call: Expression, frame: FrameType) -> tuple[Expression, ...]:
-    """The arguments that may be an `out`, by keyword or past a ufunc's operands, or the first of `ufunc.at`."""
-    assert call.of
-    if "out" in bytecode.mentioned(frame.f_code):
-        return call.arguments
-    if call.of.kind == "attribute" and call.of.name == "at":
-        return call.arguments[:1]
-    counts = [each.nin for each in values_of(call.of, frame) if type(each) is np.ufunc]
-    return call.arguments[min(counts) :] if counts else ()
-
-
-def _told_apart(use: Use, frame: FrameType) -> list[Any]:
-    """The values whose identity or exact type this use may ask for."""
-    target, type_function = use.target, Expression("global", "type")
-    if use.action == "identify":
-        return values_of(target, frame)
-    if use.action == "call" and target.of == type_function:
-        return [value for argument in target.arguments for value in values_of(argument, frame)]
-    return [CANNOT_TELL] if use.action == "pass on" and target == type_function else []
-
-
-def _is_hashed_by_id(value: Any) -> bool:
-    kind: Any = type(value)
-    return kind is not object and not callable(value) and kind.__hash__ in (object.__hash__, Tensor.__hash__)
-
-
 def _may_be_a_stand_in(value: Any) -> bool:
     """A bare `object` is what `places` gives for a value that it cannot tell, or that the line makes."""
     kind = type(value)
     return kind is object or kind in SYMBOLIC or kind.__module__.startswith(_STAND_INS)
-
-
-def _entry_of(target: Expression, owner: Any, frame: FrameType) -> tuple[dict[Any, Any] | None, list[Any]]:
-    """The dict that an assignment writes to, if there is one, and the keys that it may use."""
-    if target.kind == "global":
-        return owner, [target.name]
-    if target.kind == "item":
-        return (owner if type(owner) is dict else None), values_of(target.name, frame)
-    attributes = own_attributes(owner)
-    kind = type(owner)
-    # A class may store its attributes elsewhere, as a dict that answers to `d.key` does.
-    has_own_way = issubclass(kind, (type, dict)) or not kind.__dictoffset__
-    is_plain = not has_own_way and not _is_slot(owner, target.name)
-    return (attributes if is_plain and owner is not CANNOT_TELL else None), [target.name]
-
-
-def _is_slot(owner: Any, name: str) -> bool:
-    """Whether the class itself handles the attribute, as with a slot, a property or a tensor's `data`."""
-    return any(hasattr(type(vars(base).get(name)), "__set__") for base in type(owner).__mro__)
-
-
-def _holds_a_buffer(module: Any, name: str) -> bool:
-    return name in vars(module)[purity.BUFFER_TABLE]
-
-
-def _is_changed_by(owner: Any, method: str) -> bool:
-    kind = type(owner)
-    if method in natives.SETTERS:  # A module's own is heard of with its value.
-        return not issubclass(kind, (nn.Module, type))
-    return issubclass(kind, _CHANGEABLE)
-
-
-def _name_of(expression: Expression | None) -> str:
-    """The last name in an expression, for messages."""
-    while expression and expression.kind in ("item", "call"):
-        expression = expression.of
-    name = expression and expression.name
-    return name if isinstance(name, str) and name not in natives.LOOKUPS else "an object"
