@@ -1,6 +1,8 @@
 """What we change in AOTInductor's stock build, which every CUDA library takes."""
 
 import contextlib
+import importlib
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -27,9 +29,13 @@ container->run_single_threaded("""
 _ALIGNMENT_WARNING = re.compile(r'AOTI_TORCH_WARN\("Input \d+ was compiled as .*')
 # An operator that is called by name finds its arguments in a list. With no index there, it takes the current GPU.
 _LISTED_INDEX = re.compile(r'("type": ?"cuda", ?"index": ?)\d+')
+_EXTENSIONS = "torch.utils.cpp_extension"
 
 
 def adjusted() -> contextlib.AbstractContextManager[None]:
+    # As it is imported, this module warns on a machine that has a CUDA toolkit and no GPU, even in a build for the CPU.
+    with patched(logging.getLogger(_EXTENSIONS), "warning", lambda *message: None):
+        importlib.import_module(_EXTENSIONS)
     return patched_where_present(_ADJUSTMENTS)
 
 
@@ -91,5 +97,5 @@ _ADJUSTMENTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu", "codegen_device"): _own_device,
     ("torch._inductor.cpp_builder", "get_cpp_torch_device_options"): _with_driver,
     ("torch._inductor.select_algorithm", "rand_strided"): _drawing_privately,
-    ("torch.utils.cpp_extension", "include_paths"): _with_toolkit,
+    (_EXTENSIONS, "include_paths"): _with_toolkit,
 }

@@ -26,7 +26,7 @@ WIDE_PANEL = 64
 
 def by_dots(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
     """A vector runs along a row of x, and along one row from each slice of the weight."""
-    sums = [(each * x).sum(2) for each in weight[:, :, None].float().unbind()]
+    sums = [(each * x).sum(2) for each in weight.unsqueeze(2).float().unbind()]
     return torch.cat(sums).t().clone(memory_format=torch.contiguous_format)
 
 
@@ -39,7 +39,7 @@ def by_panels(x: Tensor, weight: Tensor, lanes: int, panel: int = PANEL) -> Tens
     # Other ways to make these views would ask whether there is only one panel.
     geometry = (panels, 1, lanes, inner), (panel * inner, 0, 1, panel)
     parts = [packed.as_strided(*geometry, start) for start in range(0, panel, lanes)]
-    slices = weight[:, :, None].float().unbind()
+    slices = weight.unsqueeze(2).float().unbind()
     sums = [(part * each).sum(3) for part in parts for each in slices]
     tiles = torch.cat(sums, 1).view(panels * len(parts), columns, lanes)
     return inductor.stored(_transposed(tiles)).as_strided((rows, columns), (columns, 1))
