@@ -16,7 +16,7 @@ with essential():
     from torch._inductor import graph, index_propagation, ir, lowering, sizevars
     from torch._inductor.codegen import cpp
     from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
-    from torch._inductor.virtualized import V
+    from torch._inductor.virtualized import OpsWrapper, V
     from torch.fx.experimental import proxy_tensor
     from torch.utils._sympy.functions import FloorDiv, ModularIndexing
     from torchgen.aoti.fallback_ops import inductor_fallback_ops  # type: ignore[import-untyped]
@@ -53,6 +53,8 @@ SMALLER_SIZE: Hook = sizevars.SizeVarAllocator, "evaluate_min"
 """(self, first, second) gives whichever is smaller. It raises TypeError if that depends on a free size."""
 VARIANCE_IN_TWO_PASSES: Hook = lowering, "use_two_step_variance"
 """(tensor, ...) says whether its mean is a plain sum divided by the count. Otherwise it is Welford's running mean."""
+MAKE_CONSTANT: Hook = OpsWrapper, "constant"
+"""(self, value, dtype) gives a number inside a loop."""
 WARN_OF_COMPLEX: Hook = lowering, "_warn_complex_not_supported"
 WARN_OF_CALL_BY_NAME: Hook = ir.log, "warning"
 

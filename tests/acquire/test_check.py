@@ -67,6 +67,21 @@ def test_a_build_that_fails_is_made_again_with_more_caution(inference, monkeypat
     assert not [*inference.cache_dir.rglob("half-written.so")]
 
 
+@pytest.mark.parametrize("first_level", range(1, len(CAUTIONS)))
+def test_each_caution_can_build_a_transformer(inference, monkeypatch, first_level):
+    def fail_before(graph, hints, site, folder, level, original=entry.build):
+        if level < first_level:
+            raise orchestrator.CompileError("it is too early")
+        return original(graph, hints, site, folder, level)
+
+    monkeypatch.setattr(entry, "build", fail_before)
+    model = nn.Sequential(nn.Embedding(9, 96), nn.TransformerEncoderLayer(96, 2, 32, activation="gelu")).eval()
+    check(orchestrator.compile(model, fullgraph=True), model, torch.randint(9, (5, 2)))
+    assert [details.caution for details in published(inference)] == [
+        f"{CAUTIONS[first_level].name}, since it is too early"
+    ]
+
+
 def test_a_build_with_a_free_axis_that_has_failed_is_not_tried_again_for_the_next_size(inference, monkeypatch):
     free_builds = []
 

@@ -71,6 +71,11 @@ def _assume_the_order(original: Any, sizes: Any, first: Any, second: Any) -> Any
         return first if sizes.evaluate_expr(first <= second) else second  # The answer becomes a condition.
 
 
+def _plain_constant(original: Any, loop: Any, value: Any, dtype: torch.dtype) -> Any:
+    """A variance gives its count as a formula, which only the propagation of constants would turn into a number."""
+    return original(loop, int(value) if getattr(value, "is_Integer", False) else value, dtype)
+
+
 def _aten_unless(trusts: aten_calls.Trust) -> dict[hooks.Hook, Callable[..., Any]]:
     return {hooks.DECOMPOSE: aten_calls.decompose_if(trusts), hooks.NEEDS_ATEN: aten_calls.call_aten_unless(trusts)}
 
@@ -177,6 +182,7 @@ CAUTIONS = (
                 "max_autotune": False,
             },
             patches={
+                hooks.MAKE_CONSTANT: _plain_constant,
                 hooks.DROP_COPIES: _nothing,
                 hooks.WRITE_IN_PLACE: _nothing,
                 hooks.CHOOSE_VECTOR_AXES: lambda original, *args: original(*args)[-1:],
