@@ -96,6 +96,8 @@ class Trace:
                 self.spans.append(slice(len(returned), len(returned) + len(tensors)))
                 returned += tensors
             self.graph = tracer.finish(returned, gradients.trace_backward(tracer, returned))
+        if {"gradients", "views"} <= self.graph.extras.keys():  # Autograd would follow a view of a written argument.
+            gradients.require_no_views_of_inputs(self.graph)
         self.captured = tracer.captured
 
 
