@@ -17,20 +17,15 @@ with essential():
 
 NAMESPACE = "orchestrate"
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_ARGUMENTS = "Tensor[] tensors, str kind, bool has_biases, bool bidirectional, bool with_grad"
+_ARGUMENTS = "Tensor[] tensors, str kind, bool has_biases, bool bidirectional"
 """The tensors are the input, with time first, then the first states, then the weights."""
 
 
-def _layer(tensors: list[Tensor], kind: str, has_biases: bool, bidirectional: bool, with_grad: bool) -> list[Tensor]:
-    """Gives the output and the last states. In 16 bits, torch chooses its kernel by whether gradients are on."""
+def _layer(tensors: list[Tensor], kind: str, has_biases: bool, bidirectional: bool) -> list[Tensor]:
+    """Gives the output and the last states."""
     steps, state, weights = (tensors[0], tensors[1:3], tensors[3:]) if kind == "lstm" else (*tensors[:2], tensors[2:])
-    with torch.set_grad_enabled(with_grad):
-        results = getattr(torch, kind)(steps, state, weights, has_biases, 1, 0.0, False, bidirectional, False)
+    results = getattr(torch, kind)(steps, state, weights, has_biases, 1, 0.0, False, bidirectional, False)
     return [result.contiguous() for result in results]
-
-
-def _forward(tensors: list[Tensor], *settings: Any) -> list[Tensor]:
-    return _layer([tensor.detach() for tensor in tensors], *settings)
 
 
 def _gradients(given: list[Tensor], tensors: list[Tensor], *settings: Any) -> list[Tensor]:
@@ -65,7 +60,7 @@ def _fake_gradients(given: list[Tensor], tensors: list[Tensor], *settings: Any) 
 
 
 for _name, _schema, _real, _fake in (
-    ("recur", f"({_ARGUMENTS}) -> Tensor[]", _forward, _fake_layer),
+    ("recur", f"({_ARGUMENTS}) -> Tensor[]", _layer, _fake_layer),
     ("recur_backward", f"(Tensor[] given, {_ARGUMENTS}) -> Tensor[]", _gradients, _fake_gradients),
 ):
     _library.define(_name + _schema)

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from .library import Case, eager_accepts
 from .values import awkward
 
-_UNDEFINED = re.compile("empty|resize|sparse|jiterator|_unsafe_masked")
+_UNDEFINED = re.compile("empty|resize|sparse|jiterator|_unsafe_masked|_segment_reduce.offsets")
 """These return undefined memory or tensors that no executable takes, or leave it to their caller to check indices."""
 _FRAGILE = re.compile("linalg|polynomial|svd|cholesky|^lu|qr|pinverse|pca|matrix_exp|polygamma|igamma|zeta|grid_sampl")
 """Eager itself can hang or crash in these on values that are huge or not finite."""

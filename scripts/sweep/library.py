@@ -16,7 +16,7 @@ from orchestrator.cache import targets
 from orchestrator.cache.store import Cache, Entry
 from orchestrator.compiler.build import entry
 from orchestrator.compiler.build.inductor import Site
-from orchestrator.compiler.trace import gradients
+from orchestrator.compiler.trace import gradients, recurrent
 from orchestrator.compiler.trace.tracer import Tracer
 from orchestrator.notation import first_broken
 
@@ -74,6 +74,15 @@ def judge(cases: Sequence[Case]) -> list[Verdict]:
     return [verdicts.get(index, Verdict("right")) for index in range(len(cases))]
 
 
+class _RecurrentLayers(torch.overrides.TorchFunctionMode):
+    """Has them traced as a model's are, and not by torch's own formulas."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if recurrent.is_stack(function, args):
+            return recurrent.layer_by_layer(function, args)
+        return function(*args, **(kwargs or {}))
+
+
 class Trace:
     """The cases, one after another, as one graph."""
 
@@ -92,7 +101,9 @@ class Trace:
         ]
         with compiler.exclusive(), tracer.running(), tracer.inside_a_call("sweep"):
             for case, arguments in zip(cases, fakes, strict=True):
-                tensors = [*map(tracer.twin, _tensors_in(case.function(*arguments)))]
+                with _RecurrentLayers():
+                    result = case.function(*arguments)
+                tensors = [*map(tracer.twin, _tensors_in(result))]
                 self.spans.append(slice(len(returned), len(returned) + len(tensors)))
                 returned += tensors
             self.graph = tracer.finish(returned, gradients.trace_backward(tracer, returned))

@@ -35,9 +35,10 @@ def test_one_executable_serves_every_batch_and_length_and_one_replay_vouches_for
     "function",
     [
         lambda self, x: x[:, None].squeeze() + 1,
+        lambda self, x: torch.squeeze_copy(x),
         lambda self, x: x * 2 if x.shape[0] == 1 else x * 3,
     ],
-    ids=["squeeze", "branch"],
+    ids=["squeeze", "squeeze_copy", "branch"],
 )
 def test_size_one_gets_a_second_executable_where_the_model_differs(function):
     assert statuses(sweep(Lambda(function), [4, 1, 9, 1])) == ["compiled"] * 2

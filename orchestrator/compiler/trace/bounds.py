@@ -88,7 +88,7 @@ def _end_of_diagonal(given: _Arguments) -> None:
 
 
 _COMPARISONS: dict[Any, Callable[[_Arguments], None]] = {
-    **dict.fromkeys((aten.squeeze, aten.squeeze_), _squeezed_sizes),
+    **dict.fromkeys((aten.squeeze, aten.squeeze_, aten.squeeze_copy), _squeezed_sizes),
     aten._scaled_dot_product_cudnn_attention: _lengths_for_cudnn,
     aten.select: _index_within_axis,
     **dict.fromkeys((aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter), _view_within_memory),

@@ -23,13 +23,12 @@ def layer_by_layer(function: Any, args: Sequence[Any]) -> tuple[Tensor, ...]:
     # An LSTM has a fused kernel. The steps of the others are traced one by one where they can be, in order to be fused.
     is_opaque = (function is torch.lstm or isinstance(steps.shape[0], torch.SymInt)) and not private.autocast_is_on()
     each, states = len(weights) // layer_count, states if function is torch.lstm else [states]
-    settings = function.__name__, has_biases, bidirectional, torch.is_grad_enabled()
     for index, first in enumerate(zip(*(state.chunk(layer_count) for state in states), strict=True)):
         if index and dropout and is_training:
             steps = torch.dropout(steps, dropout, True)
         own = weights[index * each : (index + 1) * each]
         if is_opaque:
-            steps, *last = Layer.apply(settings, steps, *first, *own)  # type: ignore[no-untyped-call]
+            steps, *last = Layer.apply((function.__name__, has_biases, bidirectional), steps, *first, *own)  # type: ignore[no-untyped-call]
         else:
             state = first if function is torch.lstm else first[0]
             steps, *last = function(steps, state, own, has_biases, 1, 0.0, is_training, bidirectional, False)
