@@ -87,6 +87,8 @@ class Executable:
     def _view_of(self, tensors: list[Tensor], index: int, shape: Shape, strides: Shape, offset: int | str) -> Tensor:
         free, base = free_sizes([shape for _, _, shape in self.details.inputs], tensors), tensors[index]
         sizes, steps = ([evaluate(size, free) for size in each] for each in (shape, strides))
+        if torch.is_grad_enabled():  # A forward that returns a view which needs a gradient is not compiled.
+            base = base.detach()
         return view_of(base, sizes, steps, evaluate(offset, free), base.dtype)
 
     def run(self, role: str, tensors: list[Tensor]) -> list[Tensor]:

@@ -326,3 +326,13 @@ def test_dropout_between_the_layers_of_an_lstm_draws_eagers_masks():
     assert_same(*found)
     fast(torch.randn(3, 7, 4))
     assert len(fast.outcomes) == 1
+
+
+def test_a_detached_view_of_a_written_weight_needs_no_gradient(training):
+    def forward(self, x):
+        self.table.detach().add_(x)
+        return self.table.detach()[1:]
+
+    model = Lambda(forward, table=nn.Parameter(torch.zeros(3)))
+    view = orchestrator.compile(model, fullgraph=True)(torch.ones(3))
+    assert (view.requires_grad, view.tolist(), view.data_ptr()) == (False, [1, 1], model.table[1:].data_ptr())
