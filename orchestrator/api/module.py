@@ -108,6 +108,11 @@ class CompiledModule(CompiledForward, nn.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._orchestrate_call(args, kwargs, "call")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__dict__":  # The two must go on sharing it.
+            self._engine.model.__dict__ = value
+        super().__setattr__(name, value)
+
     @_Forward
     def forward(self) -> Callable[..., Any]:
         engine, call, plain = self._engine, self._orchestrate_call, self._engine.model.forward

@@ -46,6 +46,29 @@ class Identity:
         return isinstance(other, Identity) and other.value is self.value
 
 
+class _Keys(tuple[Any, ...]):
+    """The keys of a dict, where not all are strings. A forward can tell `1` from `1.0` and `True`, so this does too."""
+
+    __slots__ = ()
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Keys and tuple.__eq__(self, other) and all(map(_are_alike, self, other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    """Whether two keys that are equal differ in nothing else."""
+    kind = type(first)
+    if first is second or kind is not type(second):
+        return first is second
+    if isinstance(first, tuple):
+        return all(map(_are_alike, first, second))
+    return kind in _CONSTANTS or (isinstance(first, (float, complex, np.generic)) and repr(first) == repr(second))
+
+
 class Leaves:
     """Collects the distinct tensors and boxes of the values that it outlines."""
 
@@ -69,7 +92,8 @@ class Leaves:
         if kind in _CONSTANTS:
             return VALUE, kind, value
         if kind is float or kind is complex:
-            return VALUE, kind, repr(value)  # As text, since 0.0 == -0.0 and nan != nan.
+            # It is compared as text, since 0.0 == -0.0. A NaN is kept too, since a container finds one by its identity.
+            return (VALUE, kind, repr(value)) if value == value else (VALUE, kind, repr(value), value)
         if isinstance(value, tuple):
             if kind is not tuple and getattr(value, "__dict__", None):  # A copy would lack its attributes.
                 return OPAQUE, Identity(value)
@@ -90,6 +114,8 @@ class Leaves:
 
     def outline_box(self, box: Any) -> Outline:
         keys, items, attributes = contents(box)
+        if keys and {*map(type, keys)} != {str}:
+            keys = _Keys(keys)
         inside = self.outline
         return BOX, type(box), keys, (*map(inside, items),), (*attributes,), (*map(inside, attributes.values()),)
 
@@ -114,7 +140,9 @@ class Builder:
             return self._tensors[outline]
         tag, detail = outline[:2]
         if tag == VALUE:
-            return detail(outline[2]) if detail is float or detail is complex else outline[2]
+            if detail is float or detail is complex:
+                return outline[3] if outline[3:] else detail(outline[2])
+            return outline[2]
         if tag == TUPLE:
             items = [*map(self.build, outline[2])]
             # A class of Python's may have a constructor of its own, and a native one must use its own.

@@ -11,7 +11,7 @@ happens, and the dry run then raises `Obstacle`.
 import contextvars
 import enum
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,6 +96,8 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
     args, kwargs, boxes = forward.call.rebuild(interceptor.inputs, interceptor.stand_ins)
     before = [_identities(box) for box in boxes]
     barrier, modes = Barrier(reach, interceptor.is_constant, bool(interceptor.stand_ins)), private.modes()
+    barrier.copied_tuples = {*map(id, _tuples_in([*args, *kwargs.values()], boxes))}
+    classes = [*map(type, boxes)]
     try:
         with barrier.following(), interceptor:
             context = contextvars.copy_context()  # It is copied here, since torch keeps a trace's settings in it.
@@ -105,6 +107,8 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         barrier.after_line(sys._getframe())  # A constant that was assigned may have been written to since.
         if forward.call.found_read:  # The halt has been caught, by the model or by a library.
             raise Halt(None, f"it reads `{min(forward.call.found_read)}`")
+        if [*map(type, boxes)] != classes:
+            raise Halt(None, "it changes the class of an argument, which an executable cannot repeat")
         _require_same_settings(reach, context, modes)
         leaves = _Results(boxes, interceptor)
         changed = [index for index, box in enumerate(boxes) if _identities(box) != before[index]]
@@ -125,10 +129,19 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         polluted = _clear_polluted_caches(reach, interceptor)
     if polluted:
         raise Halt(None, f"it keeps a computed tensor in the cache of `{polluted}`, which an executable cannot repeat")
-    for function in reach.cached_functions.values():
-        reach.notes.note_cache(function)
+    reach.finish()
     writes = [write for write in writes if write.changes_anything()]
     return DryRun(interceptor, reach, outline, updates, assignments, writes, barrier.read_in_backward)
+
+
+def _tuples_in(arguments: list[Any], boxes: list[Any]) -> Iterator[tuple[Any, ...]]:
+    """All but the empty one, of which there is no copy."""
+    for _, items, attributes in map(tree.contents, boxes):
+        arguments = [*arguments, *items, *attributes.values()]
+    for value in arguments:
+        if issubclass(type(value), tuple) and len(value):
+            yield value
+            yield from _tuples_in([*value], [])
 
 
 def _require_same_settings(reach: Reach, context: contextvars.Context, modes: Any) -> None:

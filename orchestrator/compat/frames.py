@@ -1,6 +1,9 @@
 """What following a forward needs to know of CPython's insides."""
 
+import abc
 import collections
+import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -9,6 +12,8 @@ from typing import Any
 
 ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
 """The table behind `os.environ`."""
+READS_A_SIGNATURE = inspect._signature_from_function.__code__  # type: ignore[attr-defined]
+"""Every way that `inspect` has to a function's parameters ends here, with the function as the second argument."""
 READS_A_VARIABLE = type(os.environ).__getitem__.__code__
 READS_ALL_VARIABLES = (type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__)
 NAMED_TUPLE_NAMES = collections.namedtuple("Pair", "first").__new__.__code__.co_names
@@ -48,3 +53,14 @@ def refresh_variables(frame: FrameType) -> None:
     """
     if frame.f_code.co_freevars:
         frame.f_locals  # noqa: B018
+
+
+def registrations(kinds: tuple[type, ...]) -> list[int]:
+    """How many classes have been registered with each of these abstract ones."""
+    return _registrations(kinds, abc.get_cache_token())
+
+
+@functools.lru_cache(maxsize=64)
+def _registrations(kinds: tuple[type, ...], token: object) -> list[int]:
+    """Python changes the token at each registration, so a call seldom has to count."""
+    return [len(abc._get_dump(kind)[0]) for kind in kinds]  # type: ignore[attr-defined]

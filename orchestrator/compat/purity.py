@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -42,8 +42,9 @@ REGISTER_BUFFER = nn.Module.register_buffer.__code__
 FOLLOWED_CODE = (
     torch.autograd.graph.saved_tensors_hooks.__enter__.__code__,
     torch.utils.hooks.RemovableHandle.remove.__code__,
+    *(each.__code__ for each in vars(torch.__future__).values() if hasattr(each, "__code__")),
 )
-"""Their files are trusted, but no step shows what these do."""
+"""Their files are trusted or skipped, but no step shows what these do."""
 ASKS_FOR_A_TYPE = torch.utils._pytree._get_node_type.__code__
 """Torch's pytree is not followed, but tells a container from anything else here."""
 BUFFER_TABLE = "_buffers"
@@ -56,6 +57,8 @@ TRUSTED_CODE = (
     _CALL,
     *(constant for constant in _CALL.co_consts if isinstance(constant, type(_CALL))),
 )
+NAMES_IN_A_CALL = {"training", *(name for code in TRUSTED_CODE[2:] for name in code.co_names)}
+"""What each call of a module reads. Its other tables, such as that of its buffers' persistence, seldom count."""
 # By the end of a file's name: functions that set something up once, or tell a fact that holds for the process's life.
 SET_UP_FUNCTIONS = {
     "/einops/_backends.py": ("get_backend",),
@@ -121,6 +124,11 @@ def is_switch(value: Any) -> bool:
     """Whether a function or an object reads or sets a switch of a back end for good, and not for a `with` block."""
     owner = value if type(value) is type(is_switch) else type(value)
     return bool(owner.__module__ == "torch.backends.cuda" and owner.__name__ != "sdp_kernel")
+
+
+def settings_in(library: Any) -> Collection[str]:
+    """The names that a module such as `torch._dynamo.config` answers to, though they are not in its namespace."""
+    return vars(library).get("_config", ()) if type(library).__name__.startswith("ConfigModule") else ()
 
 
 def is_harmless_base(kind: type) -> bool:

@@ -25,6 +25,8 @@ class ArgumentGuard:
             kinds |= {Tensor, nn.Parameter}
         self._held = {identity for identity, value in reach.seen.items() if type(value) in kinds} if reach else set()
         self._held |= reach.weak_keys if reach else set()
+        own = [code for code in reach.entered.values() if not origins.is_installed(code)] if reach else []
+        self._asks_for_classes = "Parameter" in self._names or any(map(bytecode.may_ask_for_a_class, own))
         self._opens_tensors = bool(reach and reach.opens_tensors)
 
     def objection(self, leaves: Leaves) -> str | None:
@@ -34,6 +36,6 @@ class ArgumentGuard:
         for tensor in leaves.tensors:
             if (own := tensor.__dict__) and (names := own if self._opens_tensors else self._names.intersection(own)):
                 return f"it may read `{min(names)}`, which is an attribute of an input tensor"
-            if type(tensor) is nn.Parameter and "Parameter" in self._names:
+            if type(tensor) is nn.Parameter and self._asks_for_classes:
                 return "it may ask whether an input is a Parameter, and this one is"
         return None

@@ -62,6 +62,7 @@ _ONLY_POPS = (
     "MAKE_CELL",
     "COPY_FREE_VARS",
 )
+_IS, _IS_A_CONSTANT = bytes([dis.opmap["IS_OP"]]), bytes([dis.opmap["LOAD_CONST"], dis.opmap["IS_OP"]])
 _NO_WAY_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 
 
@@ -82,7 +83,8 @@ def mentioned(code: CodeType) -> set[str]:
     """Every global and attribute that it names, and its strings, which `getattr` may be given."""
     constants = chain.from_iterable(each if type(each) is tuple else (each,) for each in code.co_consts)
     strings = [constant for constant in constants if type(constant) is str]
-    if "attrgetter" in code.co_names or "format" in code.co_names:  # These follow a path such as "config.size".
+    if "attrgetter" in code.co_names or "format" in code.co_names or "format_map" in code.co_names:
+        # These follow a path such as "config.size".
         strings += re.findall(r"\w+(?=\.\w)|(?<=\.)\w+", " ".join(strings))
     return {*code.co_names, *strings}
 
@@ -97,6 +99,20 @@ def may_write(code: CodeType) -> bool:
     if has(code, *_WRITES) or (code.co_freevars and has(code, "STORE_DEREF", "DELETE_DEREF")):
         return True
     return any(map(code.co_code.__contains__, _UPDATE_BYTES))
+
+
+def may_compare_identities(code: CodeType) -> bool:
+    """Whether it has an `is` with no constant on its right."""
+    operations = code.co_code[::2]
+    return operations.count(_IS) > operations.count(_IS_A_CONSTANT)
+
+
+def may_ask_for_a_class(code: CodeType) -> bool:
+    return "__class__" in mentioned(code) or ("type" in code.co_names and "type" in globals_used(code))
+
+
+def has_a_template(code: CodeType) -> bool:
+    return any(type(constant) is str and "{" in constant for constant in code.co_consts)
 
 
 def may_tell_free_sizes(code: CodeType) -> bool:

@@ -26,6 +26,24 @@ CONTAINERS = (dict, list, set, collections.deque, bytearray)
 CHANGEABLE = (*CONTAINERS, np.ndarray, np.flatiter)
 LOOKUPS = frozenset({"getattr", "vars", "__dict__", "__getattribute__", "__reduce_ex__"})
 """Code that names one of these can reach an attribute that it does not name."""
+UNGUARDED = frozenset({"__subclasses__", "setLevel", "addHandler", "removeHandler", "addFilter", "removeFilter"})
+"""These methods of the class `Logger`, of which every class has the first, read or change what no guard watches."""
+PROBES = LOOKUPS | {"hasattr", "dir", "AttributeError"}
+"""Code that names one of these can tell that an attribute is missing."""
+FORMATTERS = frozenset({"format", "format_map"})
+IMPLICIT_NAMES = (
+    "__call__",
+    "__getattr__",
+    "__getattribute__",
+    "__getitem__",
+    "__iter__",
+    "__len__",
+    "__enter__",
+    "__torch_function__",
+    "forward",
+    "_value_",
+)
+"""Python, or we, call these without their names appearing in any code."""
 SETTERS = frozenset({"setattr", "delattr", "__setattr__", "__delattr__"})
 
 _READING_METHODS = """
@@ -174,3 +192,8 @@ def is_pure_unfollowed(function: Any) -> bool:
 
 def is_torchs_class(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "torch"
+
+
+def paths_in(template: str) -> list[str]:
+    """The attributes that a format string reads, as `config` and `scale` in "{0.config.scale:.2f}"."""
+    return [name for field in re.findall(r"\{([^{}:!]*)", template) for name in re.findall(r"\.(\w+)", field)]

@@ -56,6 +56,11 @@ def is_installed(code: CodeType) -> bool:
     return not is_users(code) or "-packages/" in code.co_filename
 
 
+def is_installed_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return module is not None and "-packages/" in str(vars(module).get("__file__"))
+
+
 def is_torchs(function: Any) -> bool:
     """Or Python's own, which torch imports by name."""
     code = getattr(function, "__code__", None)

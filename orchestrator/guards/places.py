@@ -6,6 +6,7 @@ import inspect
 import weakref
 from collections import deque
 from collections.abc import Iterable
+from itertools import product
 from types import FrameType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -145,12 +146,14 @@ def _method_results(owner: Any, name: str, defaults: list[Any]) -> list[Any]:
 
 
 def written_by_numpy(call: Expression, frame: FrameType) -> tuple[Expression, ...]:
-    """The arguments that may be an `out`, by keyword or past a ufunc's operands, or the first of `ufunc.at`."""
+    """The arguments that may be an `out`, by keyword or past the operands, or the first of `ufunc.at`."""
     assert call.of
     if "out" in bytecode.mentioned(frame.f_code):
         return call.arguments
     if call.of.kind == "attribute" and call.of.name == "at":
         return call.arguments[:1]
+    if call.of.kind == "attribute" and any(type(each) is np.ndarray for each in values_of(call.of.of, frame)):
+        return call.arguments[1:]  # As in `array.cumsum(0, None, array)`.
     counts = [each.nin for each in values_of(call.of, frame) if type(each) is np.ufunc]
     return call.arguments[min(counts) :] if counts else ()
 
@@ -194,3 +197,14 @@ def name_of(expression: Expression | None) -> str:
         expression = expression.of
     name = expression and expression.name
     return name if isinstance(name, str) and name not in natives.LOOKUPS else "an object"
+
+
+def may_identify(tuples: set[int], frame: FrameType) -> bool:
+    """Whether the present line may ask if one of these tuples, which are given by id, `is` another tuple."""
+    uses = bytecode.uses_by_line(frame.f_code).get(frame.f_lineno, ())
+    sides = [values_of(use.target, frame) for use in uses if use.action == "identify"]
+    return any(
+        (one is CANNOT_TELL or id(one) in tuples) and (other is CANNOT_TELL or issubclass(type(other), tuple))
+        for left, right in zip(sides[::2], sides[1::2], strict=False)
+        for one, other in (*product(left, right), *product(right, left))
+    )

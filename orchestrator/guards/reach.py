@@ -7,15 +7,24 @@ closure, and whatever the names in its code lead to in the objects seen so far. 
 
 import builtins
 import contextvars
+import enum
 import functools
-import logging
 import operator
 import sys
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from itertools import filterfalse
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -28,24 +37,12 @@ from . import bytecode, natives, origins
 from .bodies import TENSOR_METHODS
 from .natives import ATOMS
 from .places import own_attributes, parts_of
-from .snapshot import Notes
+from .snapshot import Notes, read_field
 
 AN_ARGUMENT = "an argument"
 _MODULE_TABLES = (*private.OWNED_TABLES, *private.HOOK_TABLES)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-# Python, or we, call these without their names appearing in any code.
-_IMPLICIT_NAMES = (
-    "__call__",
-    "__getattr__",
-    "__getattribute__",
-    "__getitem__",
-    "__iter__",
-    "__len__",
-    "__enter__",
-    "__torch_function__",
-    "forward",
-    "_value_",
-)
+_SIDE_TABLES = _MODULE_INTERNALS.difference(_MODULE_TABLES, purity.NAMES_IN_A_CALL)
 # A function may be given one of these libraries as an argument, and so use it without naming it.
 _HANDED_AROUND = ("datetime", "numpy.random", "random", "secrets", "time", "uuid")
 _CachedFunction = type(functools.cache(id))
@@ -63,7 +60,7 @@ class Reach:
         """By id, since code from two files can compare equal."""
         self.opaque: dict[str, dict[int, Any]] = defaultdict(dict)
         """By the name of an attribute, global or variable: the id of what it holds, and the opaque object in that."""
-        self.names = set(_IMPLICIT_NAMES)
+        self.names = set(natives.IMPLICIT_NAMES)
         """The attributes and globals that the code so far has named."""
         self.cached_functions: dict[int, Any] = {}
         """Those behind a `functools.lru_cache`, by the id of their code."""
@@ -72,11 +69,13 @@ class Reach:
         self.cells: dict[tuple[int, str], list[Any]] = defaultdict(list)
         """By the id of a function's code and a name: the variables that it brought from before the forward."""
         self.fetched: set[str] = set()
-        """The names that an `attrgetter` follows. No line shows when it does, so none may lead to anything opaque."""
+        """The names that an `attrgetter` or a format follows. No line shows when, so none may be opaque."""
         self.arrays: list[np.ndarray] = []
         self.weak_keys: set[int] = set()
         """The ids of the objects that are keys of a weak dict or members of a weak set."""
         self.has_tensors_as_keys = self.opens_tensors = False
+        # The names in the user's own program. Packages ask for `__name__` and the like all over, for their messages.
+        self._asked: set[str] = set()
         self._context = contextvars.copy_context()
         self._opened: set[int] = set()
         self._opaque_in: dict[int, Any] = {}
@@ -100,6 +99,9 @@ class Reach:
             self._note_function(function)
         # To tell globals from attributes takes decoding. That pays only in a script, whose globals keep changing.
         is_exact = not origins.is_installed(code)
+        if is_exact:
+            self._asked |= names
+        probes = is_exact and not natives.PROBES.isdisjoint(code.co_names)
         for name in sorted(bytecode.globals_used(code)) if is_exact else code.co_names:
             if name in namespace:
                 self._note_slot(namespace, name)
@@ -113,7 +115,7 @@ class Reach:
                 self._hold(sys.modules.get(module), name)
         for name in sorted(self._libraries.keys() & {*names, *code.co_freevars, *code.co_varnames}):
             for library in self._libraries[name][:]:
-                self._note_library(library, names)
+                self._note_library(library, names, probes)
 
     def _mention(self, names: set[str]) -> None:
         """Note what these names lead to, in all that has been seen so far and will be."""
@@ -161,10 +163,21 @@ class Reach:
                     self._hold(value, name)
 
     def note_paths(self, paths: Iterable[str]) -> None:
-        """Note what an `attrgetter` of these dotted paths can read."""
+        """Note what an `attrgetter` or a format string with these dotted paths can read."""
         names = {name for path in paths for name in path.split(".")}
         self.fetched |= names
         self._mention(names)
+
+    def finish(self) -> None:
+        """Call this once the forward has ended."""
+        for function in self.cached_functions.values():
+            self.notes.note_cache(function)
+        self.notes.note_introspection(self.seen.values(), self._asked | self.fetched)
+        # A slice of a ModuleList makes a module, whose constructor has all these names as strings and reads none.
+        read = self._asked.union(*(code.co_names for code in self.entered.values()))
+        for name in sorted(read & _SIDE_TABLES):
+            for module in [value for value in self.seen.values() if issubclass(type(value), nn.Module)]:
+                self.notes.note_contents(module, name)
 
     def _hold(self, value: Any, name: str) -> None:
         """Note what an attribute, a global or a variable of that name holds."""
@@ -206,6 +219,8 @@ class Reach:
         elif kind is BuiltinFunctionType:
             if value is torch.get_autocast_dtype:  # The modes have it only while autocast is on.
                 self.notes.readings += [(read, read()) for read in _AUTOCAST_DTYPES]
+            if type(value.__self__) is str and value.__name__ in natives.FORMATTERS:
+                self.note_paths(natives.paths_in(value.__self__))
             return self._visit(natives.owner_of(value)) if natives.is_pure_function(value) else value
         elif issubclass(kind, type):
             self._note_class(value)
@@ -220,8 +235,6 @@ class Reach:
                 self._note_namespace(namespace)
         elif natives.is_machinery(kind):
             self._visit(own_attributes(value).get("__wrapped__"))
-            if issubclass(kind, logging.Logger):
-                self.notes.note_logger(value)
         elif natives.has_only_visible_state(kind):
             return self._note_object(value)
         else:
@@ -246,12 +259,14 @@ class Reach:
             self.cached_functions[id(value.__wrapped__.__code__)] = value
             self.cache_misses[id(value.__wrapped__.__code__)] = value.cache_info().misses
             self._visit_all(purity.cache_of(value)[1])
+            self._note_attributes(value, [name for name in vars(value) if not name.startswith("__")], with_class=False)
             return None
         return None if natives.is_pure_in_numpy(value) or purity.is_pure_script(value) else value
 
     def _note_module(self, module: nn.Module) -> None:
         attributes = vars(module)
         self._note_attributes(module, [*filterfalse(_MODULE_INTERNALS.__contains__, attributes)])
+        self.notes.fields.append((module, "__dict__", attributes))
         for name in _MODULE_TABLES:
             table = attributes[name]
             self.seen[id(table)] = table
@@ -259,6 +274,8 @@ class Reach:
                 table = dict(table.items())
                 self.notes.fields += [(module, key, getattr(module, key)) for key in (*table, "training")]
             self.notes.tables.append((name, table, dict(dict.items(table)) if table else {}))
+            if type(table) is OrderedDict and len(table) > 1:
+                self.notes.note_order(table)
             if table and (found := self._visit_all([*table.values()])) is not None:
                 self.opaque[name][id(table)] = found
 
@@ -266,8 +283,10 @@ class Reach:
         kind: Any = type(value)
         if issubclass(kind, natives.CONTAINERS):
             self.notes.containers.append((value, dict(dict.items(value)) if issubclass(kind, dict) else [*value]))
-        if issubclass(kind, OrderedDict):  # It keeps an order of its own, which `move_to_end` changes.
-            self.notes.note_reading(lambda: [*map(id, OrderedDict.__iter__(value))])
+        if issubclass(kind, OrderedDict):
+            self.notes.note_order(value)
+        if issubclass(kind, BaseException):
+            self._visit_all([self.notes.note_field(value, field) for field in ("args", "__cause__", "__context__")])
         if issubclass(kind, (dict, set)):
             self.has_tensors_as_keys |= any(issubclass(type(key), Tensor) for key in [*value])
             self.weak_keys |= {id(key()) for key in [*value] if type(key) is weakref.ref}
@@ -277,7 +296,8 @@ class Reach:
             self._note_attributes(value, [*own_attributes(value)])
             if type(kind.__getattribute__) is not FunctionType and value.__dict__ is own_attributes(value):
                 self.notes.note_field(value, "__dict__")  # It may be replaced as a whole, as `__setstate__` often does.
-            if type(kind.__getattribute__) is FunctionType:  # It may answer to one name with another's value.
+            # The first may answer to one name with another's value. The second compares and prints them all, in C.
+            if type(kind.__getattribute__) is FunctionType or issubclass(kind, SimpleNamespace):
                 self.open_up(value)
         for slot in tree.slot_names(kind):
             self._hold(self.notes.note_field(value, slot), slot)
@@ -314,6 +334,8 @@ class Reach:
                     self._note_slot(namespace, name)
             self._visit_all((*kind.__bases__, type(kind)))
             self._mention({*namespace.get("__match_args__", ())})
+            if issubclass(kind, enum.Enum):  # Code that is not followed finds them, as in `Speed(2)` or a loop.
+                self._visit_all(kind.__members__.values())
 
     def _note_namespace(self, namespace: Any) -> None:
         self._namespaces.append(namespace)
@@ -325,16 +347,23 @@ class Reach:
             self.notes.slots[id(namespace), name] = (namespace, name, namespace[name])
             self._hold(namespace[name], name)
 
-    def _note_library(self, library: ModuleType, names: set[str], depth: int = 0) -> None:
-        """A library has thousands of names, so only those in the code that names the library are noted: `F.relu`."""
+    def _note_library(self, library: ModuleType, names: set[str], probes: bool, depth: int = 0) -> None:
+        """A library has thousands of names, so only those in the code that names the library are noted: `F.relu`.
+
+        Code that `probes` for attributes can tell that one of them is missing.
+        """
         namespace = vars(library)
+        if probes:
+            self.notes.note_absence(namespace, names)
+        for name in sorted(names.intersection(purity.settings_in(library))):
+            self.notes.note_reading(functools.partial(read_field, library, name))
         for name in sorted(namespace.keys() & names):
             if namespace[name] is sys.modules:  # It changes with each import, and leads everywhere.
                 self.opaque[name][id(sys.modules)] = sys.modules
                 continue
             self._note_slot(namespace, name)
             if isinstance(inner := namespace[name], ModuleType) and origins.is_library(inner) and depth < 3:
-                self._note_library(inner, names - {name}, depth + 1)
+                self._note_library(inner, names - {name}, probes, depth + 1)
 
     def _await_function(self, function: FunctionType) -> Any:
         """What a function reads matters only once it runs. One that is not followed must be known to be pure."""

@@ -7,6 +7,7 @@ A call has pushed all of it out of the CPU's caches. The lists are therefore cop
 touches each object in a loop so tight that the CPU fetches dozens at once, which halves the time of the check.
 """
 
+import abc
 import contextvars
 import functools
 import gc
@@ -14,17 +15,23 @@ import logging
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Collection
-from itertools import chain
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain, filterfalse
 from operator import call, is_
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ..compat import frames, private, purity
+from . import natives, origins
 
 ABSENT: Any = object()
+_SIGNATURE_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
+_FIELDS_OF_CLASSES = {"__name__", "__qualname__"}
+_FIELDS_OF_FUNCTIONS = {*_FIELDS_OF_CLASSES, *_SIGNATURE_FIELDS, "__doc__", "__module__"}
 
 
 class Notes:
@@ -39,13 +46,14 @@ class Notes:
         self.slots: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         """One name in the namespace of a class or a Python module."""
         self.classes: dict[int, Any] = {}
-        """The namespaces of classes and of the user's Python modules, by their ids."""
+        """The namespaces of classes, functions and the user's Python modules, by their ids. Their sizes are watched."""
         self.fields: list[tuple[Any, str, Any]] = []
         """What `getattr` reaches in no dict: a closure's cell, a slot, a function's defaults."""
         self.polls: list[tuple[Callable[[], Any], Any]] = []
         """A function that reads something anew, and the very object that it gave."""
         self.readings: list[tuple[Callable[[], Any], Any]] = []
         """The same, for answers that need only be equal."""
+        self._signed: set[int] = set()  # The ids of the functions whose signatures are noted.
 
     def note_reading(self, read: Callable[[], Any]) -> None:
         self.readings.append((read, read()))
@@ -79,18 +87,66 @@ class Notes:
             self.note_reading(functools.partial(purity.version_of, tensor))
         self.containers.append((table, table.copy()))
 
-    def note_logger(self, logger: logging.Logger | None) -> None:
-        """A forward may do more where the level is DEBUG."""
+    def note_order(self, table: OrderedDict[Any, Any]) -> None:
+        """It keeps an order apart from its dict's, which `move_to_end` changes."""
+        self.note_reading(lambda: [*map(id, OrderedDict.__iter__(table))])
+
+    def note_logger(self, logger: logging.Logger | None, names: Collection[str]) -> None:
+        """A forward may do more where the level is DEBUG. The other settings count if its code `names` them."""
+        fields = {"level", "disabled", *(name for name in vars(logger) if name in names)}
+        fields |= {"handlers", "propagate"} if "hasHandlers" in names else set()
+        self.note_field(logging.root.manager, "disable")
         while logger:
-            self.note_field(logger, "level")
-            self.note_field(logging.root.manager, "disable")
+            for field in sorted(fields):
+                if type(held := self.note_field(logger, field)) is list:
+                    self.containers.append((held, [*held]))
             logger = logger.parent
+
+    def note_absence(self, namespace: dict[str, Any], names: set[str]) -> None:
+        """Note that `namespace` lacks those of `names` that it lacks."""
+        self.note_reading(functools.partial(namespace.keys().isdisjoint, [*filterfalse(namespace.__contains__, names)]))
 
     def note_variable(self, variable: contextvars.ContextVar[Any], context: contextvars.Context) -> Any:
         """Gives what it holds in `context`."""
         held = context.run(_value_of, variable)
         self.polls.append((functools.partial(_value_of, variable), held))
         return held
+
+    def note_introspection(self, seen: Iterable[Any], names: set[str]) -> None:
+        """Note the state that Python keeps in no dict, as far as code with these `names` can ask for it.
+
+        Call this after the forward, which cannot have changed any of it. Few forwards ask, and the others pay nothing.
+        """
+        of_functions, of_classes = sorted(names & _FIELDS_OF_FUNCTIONS), sorted(names & _FIELDS_OF_CLASSES)
+        probes, abstract = not names.isdisjoint(natives.PROBES), []
+        for value in seen:
+            kind = type(value)
+            if kind is FunctionType:
+                if probes:  # It may gain an attribute.
+                    self.classes[id(vars(value))] = MappingProxyType(vars(value))
+                for field in of_functions:
+                    self.note_contents(value, field)
+            elif issubclass(kind, type) and natives.is_python_class(value):
+                self.fields += [(value, field, getattr(value, field)) for field in of_classes]
+                if not origins.is_installed_class(value):
+                    self.note_field(value, "__mro__")
+                if issubclass(kind, abc.ABCMeta):
+                    abstract.append(value)
+            elif issubclass(kind, logging.Logger):
+                self.note_logger(value, names)
+        if abstract and not names.isdisjoint(("isinstance", "issubclass")):
+            self.note_reading(functools.partial(frames.registrations, (*abstract,)))
+
+    def note_signature(self, function: Any) -> None:
+        if id(function) not in self._signed:
+            self._signed.add(id(function))
+            for field in _SIGNATURE_FIELDS:
+                self.note_contents(function, field)
+
+    def note_contents(self, owner: Any, field: str) -> None:
+        """Note a field and, if it is a dict or a set, its entries."""
+        if isinstance(held := self.note_field(owner, field), (dict, set)):
+            self.containers.append((held, dict(held) if isinstance(held, dict) else [*held]))
 
     def leave_out(self, table: dict[str, Any], names: Collection[str]) -> None:
         """Stop watching these entries of a module's table. The others are then watched one by one."""

@@ -8,6 +8,7 @@ what other threads write is never taken for the forward's doing.
 import contextlib
 import copy
 import gc
+import logging
 import operator
 import sys
 from collections.abc import Iterator
@@ -38,6 +39,8 @@ class Tracker:
     def __init__(self, reach: Reach, has_stand_ins: bool = False) -> None:
         self.reach = reach
         self._has_stand_ins = has_stand_ins  # For arguments that are no tensors.
+        self.copied_tuples: set[int] = set()
+        """The ids of those among the arguments. The forward is given a copy of each, which `is` would tell."""
         self._follows_lines: dict[int, bool] = {}  # By the id of each code that has run.
         self._kept: list[CodeType] = []  # An id is unique only while its object lives.
         self._opaque_names: set[str] = set()
@@ -126,6 +129,10 @@ class Tracker:
         if code is _COPY or code is _DEEP_COPY:  # These read every attribute, the second by calling itself.
             self._look_up(frame, frame.f_locals[code.co_varnames[0]], [], is_named=False)
             return None
+        if code is frames.READS_A_SIGNATURE:
+            if id(function := frame.f_locals[code.co_varnames[1]]) in reach.seen:
+                reach.notes.note_signature(function)
+            return None
         if origin == "standard" and not origins.is_called_by_the_model(frame):
             return None
         if code is frames.READS_A_VARIABLE or any(code is each for each in frames.READS_ALL_VARIABLES):
@@ -172,9 +179,30 @@ class Tracker:
             return True
         if self._has_stand_ins and ("type" in code.co_names or bytecode.has(code, "IS_OP", "PUSH_EXC_INFO")):
             return True
+        if self._may_introspect(code) and origins.is_users(code):
+            return True
         if bytecode.may_write(code) or not _NOTABLE_NAMES.isdisjoint(code.co_names):
             return True
         return not self._opaque_names.isdisjoint((*code.co_names, *code.co_freevars, *code.co_varnames))
+
+    def _may_introspect(self, code: CodeType) -> bool:
+        """A package formats its messages from constants, whose paths `bytecode.mentioned` finds at no cost."""
+        formats = not natives.FORMATTERS.isdisjoint(code.co_names)
+        if formats and not (origins.is_installed(code) and bytecode.has_a_template(code)):
+            return True
+        if self.copied_tuples and bytecode.may_compare_identities(code):
+            return True
+        return not natives.UNGUARDED.isdisjoint(code.co_names)
+
+    def _examine_introspection(self, frame: FrameType, attribute: Expression) -> None:
+        if attribute.name in natives.UNGUARDED:
+            self.before_opaque(frame, attribute.name, getattr(logging.Logger, attribute.name))
+        for owner in values_of(attribute.of, frame) if attribute.name in natives.FORMATTERS else ():
+            if isinstance(owner, str):
+                self.reach.note_paths(natives.paths_in(owner))
+                self._look_back(frame)
+            elif owner is str or type(owner) is object:  # The template cannot be told, so it may read anything.
+                self.before_opaque(frame, attribute.name, str.format)
 
     def _look_back(self, frame: FrameType | None) -> None:
         """Something opaque may just have come into reach, under a name that a running or known function uses."""
@@ -199,6 +227,8 @@ class Tracker:
 
     def _examine_line(self, frame: FrameType) -> None:
         self.after_line(frame)
+        if self.copied_tuples and places.may_identify(self.copied_tuples, frame):
+            self.before_telling(frame)
         for use in self._past_plain_getters(frame):
             target = use.target
             if self._has_stand_ins and any(map(_may_be_a_stand_in, places.told_apart(use, frame))):
@@ -208,6 +238,8 @@ class Tracker:
                 self._examine_read(frame, target)
                 if target.name in purity.LEGACY_TYPE_NAMES and "isinstance" in frame.f_code.co_names:
                     self.before_opaque(frame, target.name, isinstance)  # No stand-in is an instance of these.
+                if target.kind == "attribute" and origins.is_users(frame.f_code):
+                    self._examine_introspection(frame, target)
                 if target.kind == "attribute" and target.name in _NOTABLE_NAMES:
                     self._examine_method(frame, target)
             elif use.action == "call":

@@ -1,5 +1,6 @@
 """Whatever a forward reads, a change to it shows in the next call."""
 
+import abc
 import collections
 import contextvars
 import copy
@@ -258,6 +259,129 @@ def a_tensor_that_is_asked_about_by_keyword(patch):
     return lambda self: torch.numel(input=other), lambda model: other.resize_(3), {}
 
 
+@story(stays_whole=True)
+def a_format_that_the_model_holds(patch):
+    attributes = {"held": Holder(), "template": "{0.held.factor:d}"}
+    return lambda self: int(self.template.format(self)), setting(attributes["held"]), attributes
+
+
+@story(stays_whole=True)
+def a_format_method_that_the_model_holds(patch):
+    attributes = {"held": Holder(), "fill_in": "{m.held.factor}".format_map}
+    return lambda self: int(self.fill_in({"m": self})), setting(attributes["held"]), attributes
+
+
+@story(stays_whole=True)
+def namespaces_that_are_compared(patch):
+    first, second = types.SimpleNamespace(zone=[]), types.SimpleNamespace(zone=[])
+    return lambda self: 2 + (first != second), lambda model: first.zone.append(1), {}
+
+
+@story(stays_whole=True)
+def a_first_attribute_of_a_function_that_does_not_run(patch):
+    def helper():
+        pass
+
+    return lambda self: getattr(helper, "factor", 2), setting(helper), {}
+
+
+@story(stays_whole=True)
+def a_first_attribute_of_a_library(patch):
+    return lambda self: getattr(torch, "factor", 2), lambda model: patch.setattr(torch, "factor", 3, raising=False), {}
+
+
+@story(stays_whole=True)
+def an_attribute_of_a_cached_function(patch):
+    cached = functools.cache(lambda: 1)
+    return lambda self: getattr(cached, "factor", 2), setting(cached), {}
+
+
+@story(stays_whole=True)
+def the_name_of_a_function(patch):
+    def ab():
+        pass
+
+    return lambda self: len(ab.__name__), lambda model: setattr(ab, "__name__", "abc"), {}
+
+
+@story(stays_whole=True)
+def a_default_that_inspect_finds(patch):
+    def helper(factor=2):
+        pass
+
+    read = lambda self: inspect.signature(helper).parameters["factor"].default  # noqa: E731
+    return read, lambda model: setattr(helper, "__defaults__", (3,)), {}
+
+
+@story(stays_whole=True)
+def the_bases_of_a_class(patch):
+    kind, other = type("Kind", (Holder,), {}), type("Other", (Holder,), {"factor": 3})
+    return lambda self: kind.factor, lambda model: setattr(kind, "__bases__", (other,)), {}
+
+
+@story(stays_whole=True)
+def a_registration_with_an_abstract_class(patch):
+    kind = abc.ABCMeta("Kind", (), {})
+    return lambda self: 2 + issubclass(Holder, kind), lambda model: kind.register(Holder), {}
+
+
+@story(stays_whole=True)
+def an_attribute_of_a_member_of_an_enum(patch):
+    Speed = enum.Enum("Speed", "SLOW FAST")
+    return lambda self: getattr(Speed(1), "factor", 2), setting(Speed.SLOW), {}
+
+
+@story(stays_whole=True)
+def the_arguments_of_an_exception(patch):
+    error = ValueError(2)
+    return lambda self: error.args[0], lambda model: setattr(error, "args", (3,)), {}
+
+
+@story(stays_whole=True)
+def a_loggers_handlers(patch):
+    logger = logging.Logger("story")
+    return lambda self: 2 + len(logger.handlers), lambda model: logger.addHandler(logging.NullHandler()), {}
+
+
+@story(stays_whole=True)
+def the_buffers_that_do_not_persist(patch):
+    read = lambda self: 2 + len(self._non_persistent_buffers_set)  # noqa: E731
+    return read, lambda model: model._non_persistent_buffers_set.add("table"), {}
+
+
+@story(stays_whole=True)
+def a_setting_for_torchs_future(patch):
+    read = lambda self: 2 + torch.__future__.get_swap_module_params_on_conversion()  # noqa: E731
+    return read, lambda model: patch.setattr(torch.__future__, "_swap_module_params_on_conversion", True), {}
+
+
+@story(stays_whole=True)
+def a_setting_of_dynamos(patch):
+    config = importlib.import_module("torch._dynamo.config")
+    return lambda self: 2 + config.verbose, lambda model: patch.setattr(config, "verbose", True), {}
+
+
+@story(stays_whole=True)
+def the_models_attributes_replaced_as_a_whole(patch):
+    return (
+        lambda self: self.factor,
+        lambda model: setattr(model, "__dict__", vars(model) | {"factor": 3}),
+        {"factor": 2},
+    )
+
+
+@story(stays_whole=False)
+def a_format_that_is_computed(patch):
+    holder = Holder()
+    return lambda self: int("{0.HELD.factor}".lower().format(self)), setting(holder), {"held": holder}
+
+
+@story(stays_whole=False)
+def the_subclasses_of_a_class(patch):
+    kind, kept = type("Kind", (), {}), []
+    return lambda self: 2 + len(kind.__subclasses__()), lambda model: kept.append(type("Sub", (kind,), {})), {}
+
+
 @story(stays_whole=False)
 def a_getter_that_leads_to_something_opaque(patch):
     stream = io.StringIO("2")
@@ -415,6 +539,67 @@ def test_the_class_of_an_argument(monkeypatch):
     check(fast, model, x, Holder())
     monkeypatch.setattr(Holder, "factor", 3)
     check(fast, model, x, Holder())
+
+
+PAIR = (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("ask", "calls"),
+    [
+        (lambda table: repr([*table]), [[{key: 0}] for key in (1, True, 1.0, 0.0, -0.0, (1,), (True,), "1")]),
+        (lambda first, second: first is second, [[PAIR, PAIR], [PAIR, (*PAIR,)]]),
+        (lambda first, second: first in [second], [[np.nan, np.nan], [np.nan, float("nan")]]),
+        (lambda x: x.__class__ is torch.Tensor, [[torch.nn.Parameter(rows(), requires_grad=False)], [rows()]]),
+    ],
+    ids=["keys", "tuples", "nan", "class"],
+)
+def test_equal_arguments_that_a_forward_can_tell_apart(ask, calls):
+    fast = orchestrator.compile(around(lambda self, x, *others: (self.body(x), ask(*others))))
+    assert [fast(rows(), *call)[1] for call in calls] == [ask(*call) for call in calls]
+
+
+def test_a_class_that_is_assigned_to_an_argument():
+    def forward(self, x, holder):
+        holder.__class__ = other
+        return self.body(x)
+
+    other = type("Other", (Holder,), {})
+    orchestrator.compile(around(forward))(rows(), holder := Holder())
+    assert type(holder) is other
+
+
+def test_a_logger_that_the_forward_changes():
+    logger = logging.Logger("story")
+    fast = orchestrator.compile(around(lambda self, x: (self.body(x), logger.setLevel(logger.level + 1))))
+    for _ in range(3):
+        fast(rows())
+    assert logger.level == 3
+
+
+def test_an_array_that_is_a_methods_out_by_position():
+    array = np.ones(2)
+    fast = orchestrator.compile(around(lambda self, x: (self.body(x), len(array.cumsum(0, None, array)))))
+    for _ in range(3):
+        fast(rows())
+    assert array.tolist() == [1, 4]
+
+
+def test_hooks_that_are_reordered():
+    model = around(lambda self, x: (self.body(x), ""))
+    first = model.register_forward_hook(lambda module, args, result: (result[0], result[1] + "a"))
+    model.register_forward_hook(lambda module, args, result: (result[0], result[1] + "b"))
+    fast = orchestrator.compile(model)
+    assert fast(rows())[1] == "ab"
+    model._forward_hooks.move_to_end(first.id)
+    assert fast(rows())[1] == "ba"
+
+
+def test_the_compiled_modules_attributes_replaced_as_a_whole():
+    fast = orchestrator.compile(around(lambda self, x: (self.body(x), self.factor), factor=2))
+    assert fast(rows())[1] == 2
+    fast.__dict__ = vars(fast) | {"factor": 3}
+    assert fast(rows())[1] == 3
 
 
 def test_the_dtype_that_autocast_would_take():

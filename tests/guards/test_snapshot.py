@@ -1,7 +1,7 @@
 """The guard by itself, with no trace and no compile."""
 
+import argparse
 import gc
-import types
 import weakref
 
 import numpy as np
@@ -22,11 +22,12 @@ def forward(self, x):
 
 
 def watched():
-    settings = types.SimpleNamespace(factors=[2], unread=[])
+    settings = argparse.Namespace(factors=[2], unread=[])
     model = Lambda(forward, layers=mlp(), settings=settings, array=np.ones(4), history=[])
     reach = Reach(model, ())
     with Tracker(reach).following():
         model(torch.ones(4))
+    reach.finish()
     return model, Snapshot(reach.notes)
 
 
