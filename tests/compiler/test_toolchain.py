@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.models import checked, mlp
 
+from orchestrator.cache import upkeep
 from orchestrator.cache.store import Cache
 from orchestrator.compat import releases
 from orchestrator.compiler.build import toolchain
@@ -61,6 +62,10 @@ def test_only_a_cache_that_goes_on_building_and_has_room_precompiles(inference, 
         checked(mlp(), torch.ones(rows, 4))
     assert len(builders_in(commands)) == 1
     assert [header.startswith(str(Cache().root)) for header in headers_in(commands)] == [False] * 2 + [True] * 4
+    # Headers that have been evicted must be earned again.
+    upkeep.prune(Cache(), cap=50_000_000)
+    toolchain.warm_up(Cache(), "native")
+    assert (list(Cache().toolchains.rglob("*.gch")), len(builders_in(commands))) == ([], 1)
 
 
 def test_headers_that_are_removed_during_a_build_are_done_without(inference, monkeypatch):

@@ -188,6 +188,7 @@ def _precompile(cache: Cache, cpu: str) -> None:
             for path in scratch.iterdir():
                 path.chmod(cache.file_mode)
             shutil.move(scratch, cache.make_folder(cache.toolchains) / folder.name)
+        remove(_tally(folder))  # Otherwise a cache whose cap evicts the headers would make them anew for every build.
     lock.release()
 
 
