@@ -1,6 +1,7 @@
 """Each pass beside ATen: on real tensors, which needs no compile, and then inside libraries."""
 
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ AVX2 = Setting(has_16_bit_products=False, has_gradients=False, is_decoding=False
 AVX512 = AVX2._replace(has_16_bit_products=True, lanes=16)
 TARGETS = [target for target in ("x86-64-v3", "x86-64-v4") if target in targets.this_host().levels] or ["native"]
 ONEDNN = {
-    onednn.LINEAR: torch.ops.mkldnn._linear_pointwise,
+    onednn.LINEAR: lambda x, weight, bias, padded, *rest: torch.ops.mkldnn._linear_pointwise(x, weight, bias, *rest),
     onednn.CONVOLUTION: torch.ops.mkldnn._convolution_pointwise,
 }
 
@@ -246,15 +247,29 @@ def test_one_library_convolves_every_batch(inference):
     built_with_passes(fast)
 
 
-def test_gradients_over_any_number_of_rows(training):
-    model = nn.Sequential(nn.Linear(128, 192), nn.GELU(), nn.Linear(192, 132))
-    fast = orchestrator.compile(model, dynamic={"input": {0: "rows"}})
-    for x in (torch.randn(rows, 128, requires_grad=True) for rows in (5, 1, 64, 70)):
-        found, expected = (
-            torch.autograd.grad(run(x).square().sum(), [x, *model.parameters()]) for run in (fast, model)
-        )
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, check_stride=True)
+class Shifted(nn.Sequential):
+    """Leaves out the first row, as a loss on next tokens does, so that its products can have none."""
+
+    def forward(self, x):
+        return super().forward(x[1:])
+
+
+def test_gradients_over_any_number_of_rows(training, capfd):
+    model = Shifted(nn.Linear(128, 192), nn.GELU(), nn.Linear(192, 132))
+    fast = orchestrator.compile(model, dynamic={"x": {0: "rows"}})
+
+    def gradients(run, x):
+        return torch.autograd.grad(run(x).square().sum(), [x, *model.parameters()])
+
+    for x in (torch.randn(1 + rows, 128, requires_grad=True) for rows in (5, 1, 0, 64, 70)):
+        torch.testing.assert_close(gradients(fast, x), gradients(model, x), atol=1e-4, rtol=1e-4, check_stride=True)
     built_with_passes(fast)
+    # oneDNN keeps code for each shape, so all of these must reach it as 72 rows.
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        for rows in range(65, 73):
+            gradients(fast, torch.randn(1 + rows, 128, requires_grad=True))
+    shapes = set(re.findall(r"mb\d+ic\d+oc\d+", capfd.readouterr().out))
+    assert bool(shapes) == ("x86-64-v4" in TARGETS) and all("mb72" in shape or "ic72" in shape for shape in shapes)
 
 
 def test_gradients_under_autocast(training):

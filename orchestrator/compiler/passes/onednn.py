@@ -14,13 +14,22 @@ from torch import Tensor
 from ...compat.inductor import contiguous, stored_contiguous
 from .setting import are_fixed
 
+NO_AXIS, ROWS, INNER = -1, 0, 1
+"""The axes of x, as `wrapper.h` knows them."""
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight + bias` in float32. A weight that is dense, either way round, is read where it lies."""
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, padded: int = NO_AXIS) -> Tensor:
+    """`x @ weight + bias` in float32. A weight that is dense, either way round, is read where it lies.
+
+    oneDNN keeps half a megabyte of code for each shape that it has met, and refuses an inner size of 0. So an axis that
+    is free should be `padded`: zeros then fill it up to one of a few sizes.
+    """
     is_transposed = are_fixed(weight.stride(0)) and weight.stride(0) == 1
     rows = contiguous(weight.t()) if is_transposed else contiguous(weight).t()
     is_by_column = bias is not None and bias.dim() == 1 and are_fixed(*bias.shape) and len(bias) == weight.shape[1]
-    result: Tensor = LINEAR(contiguous(x), rows, contiguous(bias) if bias is not None and is_by_column else None)
+    result: Tensor = LINEAR(
+        contiguous(x), rows, contiguous(bias) if bias is not None and is_by_column else None, padded
+    )
     return result if bias is None or is_by_column else result + bias
 
 
@@ -53,8 +62,8 @@ def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -
 
 _library = torch.library.Library("orchestrate", "FRAGMENT")
 _EXACT = torch.Tag.needs_exact_strides
-_library.define("onednn_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", tags=_EXACT)
-_library.impl("onednn_linear", lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
+_library.define("onednn_linear(Tensor x, Tensor weight, Tensor? bias, int padded) -> Tensor", tags=_EXACT)
+_library.impl("onednn_linear", lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
 _GEOMETRY = "int[] padding, int[] stride, int[] dilation, int groups"
 _library.define(f"onednn_convolution(Tensor x, Tensor weight, Tensor? bias, {_GEOMETRY}) -> Tensor", tags=_EXACT)
 _library.impl("onednn_convolution", _convolved, "Meta")

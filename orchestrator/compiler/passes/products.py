@@ -64,12 +64,12 @@ def addmm(
     may_use_onednn = setting.has_wide_vectors and x.dtype == torch.float32
     if not are_fixed(*weight.shape, *weight.stride()):  # The gradient of a weight is a sum over a free number of rows.
         is_large = are_fixed(x.shape[0], weight.shape[1]) and x.shape[0] * weight.shape[1] >= _SMALLEST_WEIGHT
-        return onednn.product(x, weight, bias) if may_use_onednn and is_large else None
+        return onednn.product(x, weight, bias, onednn.INNER) if may_use_onednn and is_large else None
     if weight.numel() < _SMALLEST_WEIGHT or not (weight.is_contiguous() or weight.t().is_contiguous()):
         return None
     product = in_tiles(setting, x, weight)
     if product is None and may_use_onednn and not _has_few_rows(setting, x):
-        return onednn.product(x, weight, bias)
+        return onednn.product(x, weight, bias, onednn.NO_AXIS if are_fixed(x.shape[0]) else onednn.ROWS)
     if product is None:
         product = _in_slices(setting, x, weight) if x.dtype == torch.float32 else _in_float32(setting, x, weight)
     if product is None:

@@ -53,7 +53,7 @@ def by_wide_panels(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
 
 def by_onednn(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
     """One product of oneDNN's."""
-    return onednn.product(x, weight.flatten(0, 1).t())
+    return onednn.product(x, weight.flatten(0, 1).t(), padded=onednn.ROWS)
 
 
 def by_slices(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
