@@ -152,6 +152,8 @@ class Request(Forward):
             "default dtype": name_of(torch.get_default_dtype()),
             "deterministic algorithms": str(torch.are_deterministic_algorithms_enabled()),
         }
+        if private.onednn_rounds_products():
+            parts["float32 products"] = "rounded"
         if self.entry == "past hooks":
             parts["its own hooks"] = "left out"
         if self.mode != "inference":  # Placeholders need no gradients, so replay would not meet these.

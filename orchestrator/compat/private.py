@@ -28,6 +28,8 @@ with essential():
     _TensorGuards = _guards.TensorGuards
     _CpuRunner = _aoti.AOTIModelContainerRunnerCpu
     _is_deterministic = torch._C._get_deterministic_algorithms
+    _precision_of = torch._C._get_fp32_precision_getter
+    _has_amx = torch.cpu._is_amx_tile_supported
     _dispatch_mode_count = torch._C._len_torch_dispatch_stack
     _dispatch_mode_at = torch._C._get_dispatch_stack_at
     _function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
@@ -88,11 +90,17 @@ def modes() -> tuple[Any, ...]:
         autocast_is_on() and (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")),
         torch.get_default_dtype(),
         _is_deterministic(),
+        onednn_rounds_products(),
         function_mode_count() and (torch.get_default_device(), *foreign_modes()),
         _dispatch_mode_count(),
         _is_in_transform() or _is_jit_tracing(),
         forward_ad._current_level,
     )
+
+
+def onednn_rounds_products() -> bool:
+    """Whether oneDNN multiplies float32 in fewer bits, which it does on request and only on a CPU with AMX."""
+    return _precision_of("mkldnn", "matmul") in ("bf16", "tf32") and _has_amx()
 
 
 def foreign_modes() -> list[str]:

@@ -59,6 +59,8 @@ class Graph(NamedTuple):
     deterministic: bool
     extras: dict[str, Any]
     """What `gradients` or `optimizers` adds."""
+    rounds_products: bool = False
+    """Whether the user lets float32 products round more coarsely, on a CPU that can."""
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Graph":

@@ -1,5 +1,6 @@
 """Each pass beside ATen: on real tensors, which needs no compile, and then inside libraries."""
 
+import functools
 import random
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import orchestrator
 from orchestrator.cache import targets
 from orchestrator.cache.store import read_entry
+from orchestrator.compat import private
 from orchestrator.compiler.passes import onednn, rewrite, tiles
 from orchestrator.compiler.passes.setting import Setting
 
@@ -252,6 +254,20 @@ class Shifted(nn.Sequential):
 
     def forward(self, x):
         return super().forward(x[1:])
+
+
+def test_products_that_may_round_are_left_to_aten(inference, monkeypatch, request):
+    monkeypatch.setattr(private, "_has_amx", lambda: True)
+    model, x = nn.Conv2d(256, 256, 1), torch.randn(1, 256, 3, 3)
+    fast = orchestrator.compile(model)
+    fast(x)
+    built_with_passes(fast)
+    switches = torch.backends.mkldnn.matmul
+    request.addfinalizer(functools.partial(setattr, switches, "fp32_precision", switches.fp32_precision))
+    switches.fp32_precision = "bf16"
+    torch.testing.assert_close(fast(x), model(x))
+    assert "float32 products" in fast.outcomes[1].reason
+    assert b"aoti_torch_cpu_convolution" in Path(fast.outcomes[1].path).read_bytes()
 
 
 def test_gradients_over_any_number_of_rows(training, capfd):

@@ -37,6 +37,8 @@ def for_graph(graph: Graph, target: str, is_lean: bool) -> Rewrite:
     has_libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     if not target.startswith("x86") or "+" in target or not has_libraries:
         return unchanged
+    if graph.rounds_products:  # A convolution would round so too once it was a product, and in eager it does not.
+        return unchanged
     setting = Setting.of(graph, target, is_lean)
     int8 = quantized.Int8Products(setting)
 

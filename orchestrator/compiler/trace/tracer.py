@@ -302,6 +302,7 @@ class Tracer(DispatchMode):
             default_dtype=name_of(self._default_dtype),
             deterministic=torch.are_deterministic_algorithms_enabled(),
             extras=extras | ({"tangents": self._inputs["tangent"]} if self._inputs["tangent"] else {}),
+            rounds_products=private.onednn_rounds_products(),
         )
 
     def _require_own(self, device: torch.device) -> None:
