@@ -154,8 +154,20 @@ def written_by_numpy(call: Expression, frame: FrameType) -> tuple[Expression, ..
         return call.arguments[:1]
     if call.of.kind == "attribute" and any(type(each) is np.ndarray for each in values_of(call.of.of, frame)):
         return call.arguments[1:]  # As in `array.cumsum(0, None, array)`.
-    counts = [each.nin for each in values_of(call.of, frame) if type(each) is np.ufunc]
-    return call.arguments[min(counts) :] if counts else ()
+    places = [place for each in values_of(call.of, frame) if (place := _place_of_out(each)) is not None]
+    return call.arguments[min(places) :] if places else ()
+
+
+def _place_of_out(function: Any) -> int | None:
+    if type(function) is np.ufunc:
+        return function.nin
+    if type(function) is not type(np.clip):  # All of NumPy's other functions that have an `out` are of this type.
+        return None
+    try:
+        names = [*inspect.signature(function).parameters]
+    except ValueError:  # In older releases, `dot` and `concatenate` have no signature.
+        return 2
+    return names.index("out") if "out" in names else None
 
 
 def told_apart(use: Use, frame: FrameType) -> list[Any]:

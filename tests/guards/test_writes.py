@@ -72,6 +72,8 @@ OTHERS = [
     "setattr(*(s, 'count', s.count + 1))",
     "np.add(s.array, 1, out=s.array)",
     "np.add(s.array, 1, s.array)",
+    "np.clip(s.array + 1, 0, 9, s.array)",
+    "np.dot(np.eye(2), s.array + 1, s.array)",
     "np.add.at(s.array, 0, 1)",
     "flat = s.array.flat\nflat[0] += 1",
     "view = s.tail[:1]\nview += 1",
