@@ -199,6 +199,8 @@ class _Soak:
         self._faults = Counter[str]()
         self._stopped: dict[int, float] = {}
         """When to resume each."""
+        self._earlier = {*descendants(os.getpid())}
+        """On Python 3.14 a compile starts the resource tracker, which lives as long as this process."""
         (folder / "tally").touch()
         self._roles: list[Role] = [_call, _call, _call_split, _call_in_background, _tidy, _coordinate]
         self._workers = [self._start(role) for role in self._roles]
@@ -214,8 +216,10 @@ class _Soak:
         self._await_a_compile()
         (self._folder / "end").touch()
         self._wait(lambda: not any(w.is_alive() for w in self._workers), _PATIENCE, "a worker does not finish")
-        self._wait(lambda: not _living(), _GRACE, "a process is left")
-        self._wait(lambda: not descendants(os.getpid()), _PATIENCE, "a killed process does not end")
+        self._wait(lambda: self._earlier.issuperset(_living()), _GRACE, "a process is left")
+        self._wait(
+            lambda: self._earlier.issuperset(descendants(os.getpid())), _PATIENCE, "a killed process does not end"
+        )
         upkeep.clear(cache := Cache())
         if left := [path for path in cache.root.rglob("*") if path.is_file()]:
             raise Failure(f"clearing the cache left {left}")

@@ -294,7 +294,9 @@ class Reach:
             return value
         if kind.__dictoffset__ and kind is not MethodType:
             self._note_attributes(value, [*own_attributes(value)])
-            if type(kind.__getattribute__) is not FunctionType and value.__dict__ is own_attributes(value):
+            if type(kind.__getattribute__) is not FunctionType and getattr(value, "__dict__", 0) is own_attributes(
+                value
+            ):
                 self.notes.note_field(value, "__dict__")  # It may be replaced as a whole, as `__setstate__` often does.
             # The first may answer to one name with another's value. The second compares and prints them all, in C.
             if type(kind.__getattribute__) is FunctionType or issubclass(kind, SimpleNamespace):

@@ -303,6 +303,8 @@ def test_transforms_and_arguments_nested_very_deep_run_plainly():
         nested = [nested]
         if depth in (150, 280, 4999):
             check(fast, model, rows(), nested)
+    for _ in range(200_000):  # Python 3.14 writes JSON for as long as its stack lasts.
+        nested = [nested]
     for refused in (
         lambda: fast.prepare(rows(), nested),
         lambda: orchestrator.summary(model, rows(), nested),
