@@ -71,9 +71,10 @@ def steps(model: str, sides: list[str], rounds: int) -> Result:
 
 
 def limits() -> Result:
-    """The best of several large products, and of several reads of more memory than the caches hold."""
+    """The best of several large products, MKL's and oneDNN's, and of several reads of more than the caches hold."""
     square, memory = torch.randn(2048, 2048), torch.ones(2**27)
-    flops = 2 * len(square) ** 3 / min(timed(lambda: square @ square) for _ in range(10))
+    products = lambda: square @ square, lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")
+    flops = 2 * len(square) ** 3 / min(timed(product) for product in products * 10)
     return {"GFLOP/s": flops / 1e9, "GB/s": memory.nbytes / min(timed(memory.sum) for _ in range(10)) / 1e9}
 
 
