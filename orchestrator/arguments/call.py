@@ -32,11 +32,12 @@ def outline_arguments(
     return outline, leaves
 
 
-def build_arguments(
-    outline: tree.Outline, tensors: Sequence[Tensor], build_loose: Any = None
-) -> tuple[list[Any], dict[str, Any], list[Any]]:
+def build_arguments(outline: tree.Outline, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
     """Fresh arguments: positional, by keyword, and the boxes in both."""
-    builder = tree.Builder(tensors, loose=build_loose)
+    return build_with(tree.Builder(tensors), outline)
+
+
+def build_with(builder: tree.Builder, outline: tree.Outline) -> tuple[list[Any], dict[str, Any], list[Any]]:
     outlines, keywords = outline
     values = [*map(builder.build, outlines)]
     count = len(values) - len(keywords)
@@ -169,10 +170,12 @@ class Call:
         keys = [key for part in copied if part[0] == tree.BOX for key in part[2]]
         return [*self.values(tree.OPAQUE), *{part[1] for part in copied}, *keys]
 
-    def rebuild(
-        self, inputs: Sequence[Tensor], stand_ins: Sequence[Any] = ()
-    ) -> tuple[list[Any], dict[str, Any], list[Any]]:
-        """Fresh arguments around other inputs. The loose ones are as given, unless there are `stand_ins` for them."""
+    def rebuild(self, inputs: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
+        """Fresh arguments around other inputs."""
+        return build_with(self.builder(inputs), self.outline)
+
+    def builder(self, inputs: Sequence[Tensor], stand_ins: Sequence[Any] = ()) -> tree.Builder:
+        """What builds those. The loose arguments are as given, unless there are `stand_ins` for them."""
 
         def build_loose(builder: tree.Builder, outline: loose.Loose) -> Any:
             value = (stand_ins or self.leaves.values)[outline.position]
@@ -181,7 +184,7 @@ class Call:
             return value
 
         tensors = [tensor for _, tensor in sorted(zip(self.order, inputs, strict=True))]
-        return build_arguments(self.outline, tensors, build_loose)
+        return tree.Builder(tensors, loose=build_loose)
 
     def free_shapes(self, *dynamic: Dynamic) -> list[Shape]:
         """The shapes, with a symbol for each label in `dynamic`. A name stands for every tensor inside it."""

@@ -126,12 +126,14 @@ class Builder:
     `size` is given the expression of a free size, and `loose` the builder and the outline of a loose argument.
     """
 
-    __slots__ = ("_loose", "_size", "_tensors", "boxes")
+    __slots__ = ("_loose", "_size", "_tensors", "boxes", "tuples")
 
     def __init__(
         self, tensors: Sequence[Any], boxes: Sequence[Any] = (), size: Callable[[str], Any] = str, loose: Any = None
     ) -> None:
         self.boxes = [*boxes]
+        self.tuples: list[tuple[Any, ...]] = []
+        """Those that it has built."""
         self._tensors = tensors
         self._size, self._loose = size, loose
 
@@ -147,7 +149,8 @@ class Builder:
             items = [*map(self.build, outline[2])]
             # A class of Python's may have a constructor of its own, and a native one must use its own.
             is_native = detail.__module__ in ("builtins", "torch", "torch.return_types")
-            return detail(items) if is_native else tuple.__new__(detail, items)
+            self.tuples.append(detail(items) if is_native else tuple.__new__(detail, items))
+            return self.tuples[-1]
         if tag == BOX:
             box = _base(detail).__new__(detail)
             self.boxes.append(box)

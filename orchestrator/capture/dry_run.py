@@ -11,7 +11,7 @@ happens, and the dry run then raises `Obstacle`.
 import contextvars
 import enum
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import tree
+from ..arguments.call import build_with
 from ..compat import attention, compiling, encoders, private, purity
 from ..errors import Obstacle
 from ..guards import natives
@@ -93,10 +94,11 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         raise Halt(
             None, f"it is given an object of type {type(found).__name__}, whose state or effects no guard can see"
         )
-    args, kwargs, boxes = forward.call.rebuild(interceptor.inputs, interceptor.stand_ins)
+    builder = forward.call.builder(interceptor.inputs, interceptor.stand_ins)
+    args, kwargs, boxes = build_with(builder, forward.call.outline)
     before = [_identities(box) for box in boxes]
     barrier, modes = Barrier(reach, interceptor.is_constant, bool(interceptor.stand_ins)), private.modes()
-    barrier.copied_tuples = {*map(id, _tuples_in([*args, *kwargs.values()], boxes))}
+    barrier.copied_tuples = {*map(id, filter(len, builder.tuples))}  # There is no copy of the empty one.
     classes = [*map(type, boxes)]
     try:
         with barrier.following(), interceptor:
@@ -132,16 +134,6 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
     reach.finish()
     writes = [write for write in writes if write.changes_anything()]
     return DryRun(interceptor, reach, outline, updates, assignments, writes, barrier.read_in_backward)
-
-
-def _tuples_in(arguments: list[Any], boxes: list[Any]) -> Iterator[tuple[Any, ...]]:
-    """All but the empty one, of which there is no copy."""
-    for _, items, attributes in map(tree.contents, boxes):
-        arguments = [*arguments, *items, *attributes.values()]
-    for value in arguments:
-        if issubclass(type(value), tuple) and len(value):
-            yield value
-            yield from _tuples_in([*value], [])
 
 
 def _require_same_settings(reach: Reach, context: contextvars.Context, modes: Any) -> None:
