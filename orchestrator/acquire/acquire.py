@@ -1,10 +1,10 @@
 """Acquiring an executable: look up, lock, look again, compile, publish, load. The library and the workers call this."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import settings
-from ..cache import outbox
 from ..cache.store import Entry
 from ..capture.dry_run import DryRun
 from ..details import Details
@@ -12,7 +12,6 @@ from ..errors import CacheMiss, CompileError, CompilerMissing, Damaged, Unopenab
 from ..notation import first_broken
 from ..outcome import Outcome
 from ..timing.log import Timer, logger
-from . import verdicts
 from .executable import Executable
 from .lookup import Lookup, Match, request_of
 from .request import Request
@@ -28,7 +27,7 @@ def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executa
     match = lookup.find_loaded()
     if match and isinstance(match.source, Executable) and _passes_check(match.source, match, lookup, timer):
         return match.source, match, None
-    with timer.outcome() as facts, verdicts.noting(lookup, facts):
+    with timer.outcome() as facts, _noting_verdicts(lookup, facts):
         executable, match = _find_or_compile(lookup, timer, facts)
         if (match.bucket, match.recording) not in executable.recordings:
             executable.recordings.append((match.bucket, match.recording))
@@ -38,13 +37,29 @@ def acquire(request: Request, loaded: Mapping[str, Executable]) -> tuple[Executa
         timer.settle(facts, 0.0 if executable.key in loaded else executable.entry.compile_time)
         if executable.key in loaded:
             return executable, match, None
-    outbox.send(request.config.cache, wait=False)
+    if settings.environment("REMOTE"):
+        from ..cache import outbox
+
+        outbox.send(request.config.cache, wait=False)
     return executable, match, outcome_of(timer, facts, executable.entry)
 
 
 def outcome_of(timer: Timer, facts: dict[str, Any], entry: Entry) -> Outcome:
     library = Details.read(entry.details).libraries.get("forward", "")  # A model may compute nothing.
     return Outcome.timed(timer.totals, facts, entry.key, str(entry.folder / library))
+
+
+@contextlib.contextmanager
+def _noting_verdicts(lookup: Lookup, facts: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except CompilerMissing:
+        raise
+    except CompileError as error:
+        from . import verdicts
+
+        verdicts.note(error, lookup, facts)
+        raise
 
 
 def _find_or_compile(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> tuple[Executable, Match]:

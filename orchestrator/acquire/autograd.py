@@ -1,7 +1,7 @@
 """An executable with a backward, as one operation of autograd's."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,14 +12,11 @@ from ..compat.autograd import gradient_targets, is_batched, keeps_graph
 from ..errors import RunError, UsageError
 
 if TYPE_CHECKING:
-    from .executable import Executable
-
-Recompute = Callable[[dict[int, Tensor]], dict[int, Tensor] | None]
-"""Runs the plain model with tensors swapped by their ids, and gives the outputs by position, or None if it cannot."""
+    from .executable import Executable, Recompute
 
 
 def differentiable_outputs(
-    executable: "Executable", tensors: list[Tensor], recompute: Recompute | None
+    executable: "Executable", tensors: list[Tensor], recompute: "Recompute | None"
 ) -> list[Tensor]:
     details = executable.details
     trainable = [tensors[at] for at, _ in details.gradients]
@@ -46,7 +43,7 @@ def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, executable: "Executable", tensors: list[Tensor], recompute: Recompute | None, *trainable: Tensor
+        ctx: Any, executable: "Executable", tensors: list[Tensor], recompute: "Recompute | None", *trainable: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.recompute, ctx.trainable = recompute, trainable
         details = executable.details

@@ -20,7 +20,9 @@ from ..compat import cuda, private
 from ..details import Details
 from ..errors import Damaged, IndexOutOfRange, RunError, Unopenable
 from ..notation import evaluate
-from .autograd import Recompute, differentiable_outputs
+
+Recompute = Callable[[dict[int, Tensor]], dict[int, Tensor] | None]
+"""Runs the plain model with tensors swapped by their ids, and gives the outputs by position, or None if it cannot."""
 
 _OMP_PAUSE_HARD = 2
 _LARGEST_REUSED_BLOCK = 31 << 20
@@ -54,6 +56,11 @@ class Executable:
         self.is_runnable = targets.rank(entry.target, host) is not None
         for role, name in details.libraries.items() if self.is_runnable else ():
             self._libraries[role] = _open(entry.folder / name, device)
+        self._with_backward: Callable[..., list[Tensor]] | None = None
+        if "backward" in self._libraries:
+            from .autograd import differentiable_outputs
+
+            self._with_backward = differentiable_outputs
         if device.type == "cuda" and self._libraries:
             from .gpu import aligning
 
@@ -61,9 +68,7 @@ class Executable:
 
     def __call__(self, tensors: list[Tensor], recompute: Recompute | None = None) -> list[Tensor]:
         """From the graph's inputs to the tensors that the model returns."""
-        outputs = (
-            differentiable_outputs(self, tensors, recompute) if "backward" in self._libraries else self.forward(tensors)
-        )
+        outputs = self._with_backward(self, tensors, recompute) if self._with_backward else self.forward(tensors)
         for view in self.details.views:
             outputs[view[0]] = self._view_of(tensors, *view[1:])
         if self._returns is not None:

@@ -10,6 +10,7 @@ from pathlib import Path
 FIRST = "1"
 """The revision of the first release, which was a number."""
 
+_BLOCK = 1 << 15
 _PACKAGE = Path(__file__).parents[1]
 # The rest of the package only finds, stores, guards and calls what these have made.
 _FOLDERS = ("arguments", "capture", "compat", "compiler")
@@ -27,17 +28,29 @@ _FILES = (
 
 
 def revision_of(package: Path) -> str:
-    """This runs in every process, so it works on strings: `Path` objects would double its time."""
+    """This runs in every process, so it works on strings: `Path` and file objects would double its time."""
     paths = [f"{package}/{name}" for name in _FILES]
     for name in _FOLDERS:
-        for folder, inner, files in os.walk(f"{package}/{name}"):
-            inner[:] = set(inner) - {"__pycache__"}
-            paths += [f"{folder}/{file}" for file in files if file.endswith((".py", ".h"))]
+        paths += _sources_in(f"{package}/{name}")
     digest = hashlib.sha256()
     for path in sorted(paths):
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            digest.update(file.read())
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            while block := os.read(descriptor, _BLOCK):
+                digest.update(block)
+        finally:
+            os.close(descriptor)
     return digest.hexdigest()[:12]
+
+
+def _sources_in(folder: str) -> list[str]:
+    paths = []
+    for item in [*os.scandir(folder)]:
+        if item.name.endswith((".py", ".h")):
+            paths.append(item.path)
+        elif item.name != "__pycache__" and item.is_dir():
+            paths += _sources_in(item.path)
+    return paths
 
 
 REVISION = revision_of(_PACKAGE)

@@ -4,9 +4,7 @@ A verdict is a pointer like any other, to an entry with no files. Its recording 
 it stands only while replay gets that far. A stale verdict would cost speed, and never a result.
 """
 
-import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,12 +12,10 @@ from ..cache.store import digest, seal_entry
 from ..capture.replay import Failed, Mismatch, OtherCode, Recording, Verdict, replay
 from ..compat import private
 from ..details import Details
-from ..errors import CompileError, CompilerMissing, Obstacle
+from ..errors import CompileError, Obstacle
 from ..timing.log import logger
+from .lookup import Lookup
 from .request import Request
-
-if TYPE_CHECKING:
-    from .lookup import Lookup
 
 # A build that fails with one of these says nothing about the model, and nor does one whose C++ compiler fails.
 _PASSING_FAULTS = (OSError, MemoryError, torch.OutOfMemoryError)
@@ -27,23 +23,16 @@ _PASSING_FAULTS = (OSError, MemoryError, torch.OutOfMemoryError)
 _NO_MEMORY = "DefaultCPUAllocator"
 
 
-@contextlib.contextmanager
-def noting(lookup: "Lookup", facts: dict[str, Any]) -> Iterator[None]:
-    """If the block finds that the forward cannot be compiled, say so in the log's `facts` and in the cache."""
-    try:
-        yield
-    except CompilerMissing:
-        raise
-    except CompileError as error:
-        obstacle = error if isinstance(error, Obstacle) else _after_a_failed_build(lookup, error)
-        if not lookup.request.config.fullgraph:
-            facts.update(status="plain", reason=obstacle.cause)
-        if obstacle.evidence:
-            _store(lookup, obstacle)
-        raise
+def note(error: CompileError, lookup: Lookup, facts: dict[str, Any]) -> None:
+    """Say in the log's `facts`, and in the cache, that the forward cannot be compiled."""
+    obstacle = error if isinstance(error, Obstacle) else _after_a_failed_build(lookup, error)
+    if not lookup.request.config.fullgraph:
+        facts.update(status="plain", reason=obstacle.cause)
+    if obstacle.evidence:
+        _store(lookup, obstacle)
 
 
-def _after_a_failed_build(lookup: "Lookup", error: CompileError) -> Obstacle:
+def _after_a_failed_build(lookup: Lookup, error: CompileError) -> Obstacle:
     request = lookup.request
     obstacle = Obstacle(request.line, str(error).partition("\n")[0], is_about_shapes=True)
     if not _is_passing(error):
@@ -78,7 +67,7 @@ def _as_replay_finds_it(request: Request, obstacle: Obstacle) -> Recording | Non
     return None
 
 
-def _store(lookup: "Lookup", obstacle: Obstacle) -> None:
+def _store(lookup: Lookup, obstacle: Obstacle) -> None:
     from ..cache import once
 
     request = lookup.request

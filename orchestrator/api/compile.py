@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from torch import nn
 
@@ -10,8 +10,10 @@ from .. import settings
 from ..acquire.request import Config
 from ..arguments.call import Dynamic
 from ..errors import UsageError
-from .function import CompiledFunction
 from .module import CompiledModule, unwrap, wrap
+
+if TYPE_CHECKING:
+    from .function import CompiledFunction
 
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -19,7 +21,7 @@ _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-c
 @overload
 def compile(model: nn.Module, **keywords: Any) -> CompiledModule: ...
 @overload
-def compile(model: Callable[..., Any], **keywords: Any) -> CompiledFunction: ...
+def compile(model: Callable[..., Any], **keywords: Any) -> "CompiledFunction": ...
 @overload
 def compile(**keywords: Any) -> Callable[[Any], Any]: ...
 def compile(  # type: ignore[misc]
@@ -59,9 +61,11 @@ def compile(  # type: ignore[misc]
     return functools.partial(_compiled, config=config) if model is None else _compiled(model, config)
 
 
-def _compiled(model: Any, config: Config) -> CompiledModule | CompiledFunction:
+def _compiled(model: Any, config: Config) -> "CompiledModule | CompiledFunction":
     if isinstance(model, nn.Module):
         return wrap(unwrap(model), config)
     if not callable(model) or isinstance(model, type):
         raise UsageError(f"the model is a {type(model).__name__}; expected a torch.nn.Module or a function")
+    from .function import CompiledFunction
+
     return CompiledFunction(model.__wrapped__ if isinstance(model, CompiledFunction) else model, config)

@@ -2,7 +2,7 @@
 
     v1/outbox/<digest of the remote's name>.<digest of the pointer's path>    that path
 
-This module is imported on a hit, so it imports the remote tier only when there is something to send.
+A hit imports this module if a remote is set, so it imports the remote tier only when there is something to send.
 """
 
 import contextlib

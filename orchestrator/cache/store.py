@@ -36,6 +36,7 @@ POINTER_NAME = rf"{TARGET}\.{DIGEST}\.{DIGEST}"
 POINTER_PATH = f"(?:{DIGEST}/){{1,8}}{POINTER_NAME}"
 
 _ATTEMPTS = 5
+_BLOCK = 1 << 16  # A hit would spend longer on mapping a larger buffer than on hashing a library.
 _T = TypeVar("_T")
 
 
@@ -97,8 +98,11 @@ def digest(value: Any) -> str:
 
 
 def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    found = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(_BLOCK):
+            found.update(block)
+    return found.hexdigest()
 
 
 def seal(value: Any) -> bytes:

@@ -19,7 +19,7 @@ _X86_LEVELS = {
     "x86-64-v3": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
     "x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
 }
-_TARGET = re.compile(r"(?P<cpu>native|aarch64|x86-64(?:-v[234])?)?(?:(?:^|(?<=.)\+)(?P<gpu>sm_\d{2,3}))?")
+_TARGET = r"(?P<cpu>native|aarch64|x86-64(?:-v[234])?)?(?:(?:^|(?<=.)\+)(?P<gpu>sm_\d{2,3}))?"
 
 
 class Host(NamedTuple):
@@ -50,7 +50,9 @@ def this_host() -> Host:
 
 def split(target: str) -> tuple[str, str | None]:
     """The CPU level and the compute capability that `target` names."""
-    match = _TARGET.fullmatch(target) if isinstance(target, str) and target else None
+    if target == "native" or target in (*_X86_LEVELS,):  # The usual ones are spared the compiling of the pattern.
+        return target, None
+    match = re.fullmatch(_TARGET, target) if isinstance(target, str) and target else None
     if not match:
         raise UsageError(
             f"target {target!r} is unknown; expected native, {', '.join(_X86_LEVELS)} or aarch64, "

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..acquire.autograd import Recompute
+from ..acquire.executable import Recompute
 from ..arguments import tree
 from ..arguments.call import build_arguments
 from ..capture.calls import replace

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..acquire.autograd import Recompute
-from ..acquire.executable import Executable
+from ..acquire.executable import Executable, Recompute
 from ..acquire.lookup import Match
 from ..arguments import layouts, tree
 from ..arguments.call import Call, Shape, sizes_in

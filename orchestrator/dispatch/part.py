@@ -23,7 +23,6 @@ from ..errors import (
     UnsupportedMode,
 )
 from ..outcome import Outcome
-from .again import recompute_for
 from .binding import Binding
 from .engine import Engine
 
@@ -125,6 +124,8 @@ class Part:
         """`leaves` are as the binding takes them. The outline and its tensors leave nothing loose."""
         start, recompute = time.perf_counter(), None
         if binding.executable.details.gradients:
+            from .again import recompute_for
+
             recompute = recompute_for(binding, partial(self.engine.plain, entry=entry), outline, tensors)
         result = binding.rebuild(binding.run(leaves.tensors, (), recompute), leaves)
         self.seconds += time.perf_counter() - start

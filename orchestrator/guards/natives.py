@@ -76,13 +76,14 @@ _PURE_FUNCTIONS = {
     "_weakref": "ref",
     "sys": "exc_info exception intern",
 }
-_PURE_IN_NUMPY = """
+_NUMPY_NAMES = """
     all allclose amax amin any append arange argmax argmin argsort around array array_equal asarray ascontiguousarray
     broadcast_to clip concatenate cumprod cumsum diag diff dot dtype empty expand_dims eye finfo flip full full_like
     hanning hstack iinfo interp isclose isscalar linspace logspace max mean median meshgrid min ndim ones ones_like
     outer pad prod repeat reshape roll round shape size sort squeeze stack std sum take tile transpose tril triu unique
     var vstack where zeros zeros_like
 """
+_PURE_IN_NUMPY = frozenset(_NUMPY_NAMES.split())
 _PURE_IN_INSPECT = ("is", "signature", "getfullargspec", "getmodule", "getmro", "unwrap")
 _PURE_CLASS_MODULES = ("builtins", "collections", "functools", "itertools", "types", "typing", "_typing", "numpy", "re")
 _HARMLESS_BASES = {
@@ -166,7 +167,7 @@ def is_pure_function(function: Any) -> bool:
 
 def is_pure_in_numpy(function: Any) -> bool:
     name = getattr(function, "__name__", "")
-    return name in _PURE_IN_NUMPY.split() and vars(np).get(name) is function
+    return name in _PURE_IN_NUMPY and vars(np).get(name) is function
 
 
 def is_hashed_by_id(value: Any) -> bool:

@@ -39,6 +39,7 @@ _PURE_MODULES = (
     "copyreg",
     "importlib",
 )
+_SET_UP_NAMES = {name for names in purity.SET_UP_FUNCTIONS.values() for name in names}
 _EXCEPTIONS: dict[int, Origin] = {id(code): "trusted" for code in purity.TRUSTED_CODE}
 _EXCEPTIONS |= {id(code): "torch" for code in purity.FOLLOWED_CODE}
 
@@ -103,7 +104,9 @@ def is_aside(frame: FrameType) -> bool:
     code = frame.f_code
     if code.co_name == "<module>" or code.co_filename.startswith(_LOGGING) or code.co_filename.startswith(_IMPORTING):
         return True
-    if any(code.co_name in names and code.co_filename.endswith(end) for end, names in purity.SET_UP_FUNCTIONS.items()):
+    if code.co_name in _SET_UP_NAMES and any(
+        code.co_name in names and code.co_filename.endswith(end) for end, names in purity.SET_UP_FUNCTIONS.items()
+    ):
         return True
     if origin_of(code) != "users":
         return False

@@ -81,6 +81,8 @@ class Reach:
         self._opaque_in: dict[int, Any] = {}
         self._waiting: dict[str | int, list[Any]] = defaultdict(list)  # By the name or code that will make them matter.
         self._namespaces: list[Any] = []  # These are too large to note whole, so they are noted name by name.
+        self._namespace_names: set[str] = set()
+        self._namespace_sizes: list[int] = []
         self._libraries: dict[str, list[ModuleType]] = defaultdict(list)  # By the name under which each is held.
         self.notes.classes[id(TENSOR_METHODS)] = TENSOR_METHODS
         self._note_namespace(TENSOR_METHODS)
@@ -121,12 +123,18 @@ class Reach:
         """Note what these names lead to, in all that has been seen so far and will be."""
         if new := names - self.names:
             self.names |= new
-            for owner in [owner for owner in self._namespaces if not owner.keys().isdisjoint(new)]:
+            held = new & self._names_in_namespaces()  # Few are, and to ask each namespace for all would be slow.
+            for owner in [owner for owner in self._namespaces if not owner.keys().isdisjoint(held)] if held else ():
                 for name in sorted(owner.keys() & new):
                     self._note_slot(owner, name)
             for name in sorted(filter(self._waiting.__contains__, new)):
                 for value in self._waiting.pop(name):
                     self._hold(value, name)
+
+    def _names_in_namespaces(self) -> set[str]:
+        if (sizes := [*map(len, self._namespaces)]) != self._namespace_sizes:  # An import may have added to one.
+            self._namespace_names, self._namespace_sizes = set().union(*self._namespaces), sizes
+        return self._namespace_names
 
     def hold_result(self, value: Any) -> None:
         """Note what an import or a cached function has just given. A tensor is known by the calls that made it."""
@@ -340,8 +348,11 @@ class Reach:
                 self._visit_all(kind.__members__.values())
 
     def _note_namespace(self, namespace: Any) -> None:
+        names = {*namespace}
         self._namespaces.append(namespace)
-        for name in sorted(self.names.intersection(namespace)):
+        self._namespace_sizes.append(len(names))
+        self._namespace_names |= names
+        for name in sorted(self.names & names):
             self._note_slot(namespace, name)
 
     def _note_slot(self, namespace: Any, name: str) -> None:
