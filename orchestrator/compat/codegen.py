@@ -67,7 +67,7 @@ def _keep_source(
 def _small_loops_stay_serial(decide: Any, kernel: Any, *args: Any) -> Any:
     """`dynamic_threads` shares out every loop, which costs microseconds even where there is no work to share."""
     is_free = any(getattr(size, "free_symbols", None) for size in kernel.call_ranges)
-    with config.patch({"cpp.dynamic_threads": is_free}):
+    with config.patch({"cpp.dynamic_threads": is_free and config.cpp.dynamic_threads}):
         return decide(kernel, *args)
 
 

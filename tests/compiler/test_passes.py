@@ -29,8 +29,13 @@ ONEDNN = {
 }
 
 
+def run(routine, x, weight, lanes):
+    panels = nn.functional.pad(x, [0, 0, 0, -len(x) % routine.panel]).split(routine.panel) if routine.panel else [x]
+    return torch.cat([routine.compute(lanes, panel, weight) for panel in panels])[: len(x)]
+
+
 class Calls(TorchDispatchMode):
-    """Notes each operator. Of a tiled product it notes the way, which it runs as a library would."""
+    """Notes each operator. Of a tiled product it notes the ways, and runs the first that fits on all rows."""
 
     def __init__(self, lanes):
         super().__init__()
@@ -40,11 +45,11 @@ class Calls(TorchDispatchMode):
         if operator is tiles.OPERATOR:
             x, weight, text = args
             choices = tiles.choices_in(text)
-            routine = next((routine for routine, most in choices if len(x) <= most), choices[-1][0])
+            routine = next(routine for routine, most in choices if len(x) <= most)
             assert x.is_contiguous() and weight.is_contiguous() and len(weight) == routine.slices
-            self.operators.add(routine.way)
+            self.operators |= {(each.way, each.panel) for each, _ in choices}
             with Calls(self.lanes):
-                return tiles.WAYS[routine.way](x, weight, self.lanes)
+                return run(routine, x, weight, self.lanes)
         self.operators.add(operator)
         if operator in ONEDNN:
             return ONEDNN[operator](*args, "none", [], "")
@@ -86,12 +91,22 @@ def test_products_of_any_shape_and_layout(dtype, tolerance, setting):
 
 
 @pytest.mark.parametrize(
-    ("rows", "way"),
-    [(6, "by_dots"), (48, "by_panels"), (49, onednn.LINEAR), (57, "by_wide_panels"), (65, onednn.LINEAR)],
+    ("rows", "panels"),
+    [
+        (6, {0}),
+        (7, {16}),
+        (17, {32}),
+        (48, {32, 16}),
+        (49, {64}),
+        (65, {64, 0}),
+        (100, {64, 32, 0}),
+        (1000, {64, 32, 16}),
+    ],
 )
-def test_with_avx512_the_rows_choose_the_way(rows, way):
+def test_with_avx512_the_rows_choose_the_panels(rows, panels):
     x, weight, bias = torch.randn(rows, 160), torch.randn(131, 160).t() / 12, torch.randn(131)
-    assert way in agrees(aten.addmm.default, bias, x, weight, setting=AVX512)
+    called = agrees(aten.addmm.default, bias, x, weight, setting=AVX512)
+    assert {way[1] for way in called if isinstance(way, tuple)} == panels
 
 
 @pytest.mark.parametrize("lanes", [8, 16])
@@ -103,7 +118,7 @@ def test_tiled_products_of_any_shape(dtype, tolerance, lanes):
         rows, inner, columns = choose([0, 1, 6, 7, 16, 17, 40]), choose([130, 192]), choose([128, 131, 144])
         x, weight = matrix(rows, inner, dtype, choose), torch.randn(columns, inner).to(dtype).t()
         called |= agrees(aten.addmm.default, weight[0], x, weight, setting=setting, tolerance=tolerance)
-    assert {"by_dots", "by_panels", aten.cat.default} <= called
+    assert {("by_dots", 0), ("by_panels", 16), aten.cat.default} <= called
 
 
 @pytest.mark.parametrize("way", tiles.WAYS)
@@ -112,7 +127,7 @@ def test_each_way_keeps_nan_and_infinity_to_their_own_row_and_column(way):
     x[18, 5], weight[2, 4, 7], weight[0, 0, 9] = torch.nan, torch.inf, -torch.inf
     expected = x @ weight.view(30, 30).t()
     with Calls(8):
-        found = tiles.WAYS[way](x, weight, 8)
+        found = run(tiles.Routine(way, 16 if way == "by_panels" else 0, 6, "float32"), x, weight, 8)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
@@ -205,7 +220,7 @@ def built_with_passes(fast):
     library = Path(outcome.path)
     details = read_entry(library.parent).details
     assert details["caution"] == "none"
-    called = b"aoti_torch_cpu_bmm_out", b"aoti_torch_get_size\0", b"aoti_torch_cpu__linear_pointwise"
+    called = b"aoti_torch_cpu_bmm_out", b"torch_parallel_for", b"aoti_torch_cpu__linear_pointwise"
     assert any(name in library.read_bytes() for name in called)
     return details
 
@@ -229,7 +244,7 @@ class Decoder(nn.Module):
 def test_one_library_serves_every_number_of_rows(inference, axes, target):
     model = Decoder()
     fast = orchestrator.compile(model, dynamic={"ids": axes}, target=target)
-    for batch, length in [(1, 3), (1, 1), (2, 5), (17, 2), (61, 2), (75, 2), (500, 2)]:
+    for batch, length in [(1, 3), (1, 1), (2, 5), (17, 2), (20, 2), (61, 2), (75, 2), (500, 2)]:
         ids = torch.randint(50, (batch, length if 1 in axes else 1))
         for found, expected, tolerance in zip(fast(ids), model(ids), (1e-4, 2e-2), strict=True):
             torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)

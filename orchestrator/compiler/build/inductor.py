@@ -16,11 +16,11 @@ from ...compat import codegen, inductor, stock
 from ...errors import CompileError, UsageError
 from ...notation import first_broken
 from ...timing.log import logger
-from ..graph import Input
-from ..passes import onednn, tiles
+from ..passes import attention, onednn, tiles
 from ..passes.setting import LANES
 from ..symbols import Symbols
 from . import lean, toolchain
+from .routines import Routine
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -45,13 +45,14 @@ _FIXED = (
     "aot_inductor.output_path",
     "aot_inductor.package",
 )
-_OUR_OPERATORS = (tiles.OPERATOR, onednn.LINEAR, onednn.CONVOLUTION)
-_TYPICAL_PRODUCT = (64, 256, 768)
-"""The rows, the width of a slice and the inner size by which Inductor decides how to share out a routine's loops."""
+_OUR_OPERATORS = (tiles.OPERATOR, attention.OPERATOR, onednn.LINEAR, onednn.CONVOLUTION)
+_TYPICAL_SIZES = (64, 256, 768)
+"""The free sizes of a routine, by which Inductor orders its loops."""
+_SERIAL = {"cpp.dynamic_threads": False, "cpp.threads": 1}
 _EXTREME_SIZES = (1, 2, 16, 17, 4096)
 """Past 4,096 terms torch 2.11 would sum in cascades, and notes so. The plain sum is right there as well."""
 
-_routines: dict[tuple[tiles.Routine, str], lean.Source] = {}
+_routines: dict[tuple[Routine, str], lean.Source] = {}
 
 
 class Site(NamedTuple):
@@ -117,24 +118,23 @@ def link(pieces: Sequence[lean.Source], plan: lean.Plan | int, site: Site, path:
         lean.build(site.headers_from or site.cache, site.cpu, pieces, routines, plan, work, path)
 
 
-def _generated_routine(routine: tiles.Routine, site: Site) -> lean.Source:
+def _generated_routine(routine: Routine, site: Site) -> lean.Source:
     """It depends on no model, so a process generates it once."""
     if (routine, site.cpu) not in _routines:
-        symbols = Symbols(_TYPICAL_PRODUCT, site.device)
-        x = Input("x", ["s0", "s2"], None, "float32", "cpu")
-        weight = Input("weight", [routine.slices, "s1", "s2"], None, routine.dtype, "cpu")
+        symbols = Symbols(_TYPICAL_SIZES, site.device)
 
-        def function(x: Tensor, weight: Tensor) -> list[Tensor]:
-            return [tiles.WAYS[routine.way](x, weight, LANES[site.cpu])]
+        def function(*operands: Tensor) -> list[Tensor]:
+            return [routine.compute(LANES[site.cpu], *operands)]
 
+        settings = {**site.settings, **(_SERIAL if routine.is_generated else {})}
         with symbols.oblivious():
-            inputs = [symbols.tensor(x), symbols.tensor(weight)]
-            source = generate(function, inputs, ["product"], site._replace(options={}))
+            inputs = [*map(symbols.tensor, routine.inputs())]
+            source = generate(function, inputs, ["result"], site._replace(options={}, settings=settings))
         # Nothing checks a routine's conditions when it is called. Torch 2.16 notes one that all sizes meet.
         conditions = symbols.conditions()
-        for sizes in itertools.product(_EXTREME_SIZES, repeat=len(_TYPICAL_PRODUCT)):
+        for sizes in itertools.product(_EXTREME_SIZES, repeat=len(_TYPICAL_SIZES)):
             if condition := first_broken(conditions, sizes):
-                raise CompileError(f"the routine {routine.way} serves only sizes with {condition}")
+                raise CompileError(f"{routine} serves only sizes with {condition}")
         _routines[routine, site.cpu] = source
     return _routines[routine, site.cpu]
 

@@ -18,8 +18,8 @@ from ...cache.store import Cache
 from ...compat import codegen
 from ...errors import CompileError
 from ...timing.log import logger
-from ..passes import tiles
 from . import toolchain
+from .routines import Routine, called_in, with_calls, with_quick_exp
 
 _DECLARATION = re.compile(r'^(?:CACHE_TORCH_\w+\(\w+\);|extern "C" +void +\w+\([^)]*\);)', re.MULTILINE)
 _RUN = re.compile(r"^void AOTInductorModel::run_impl\(.*^} // AOTInductorModel::run_impl", re.MULTILINE | re.DOTALL)
@@ -32,9 +32,6 @@ _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 _RUN_NAME = "void AOTInductorModel::run_impl("
 _PARAMETERS = "AtenTensorHandle* inputs, AtenTensorHandle* outputs, void* stream, AOTIProxyExecutorHandle proxy"
 _PIECE = "&AOTInductorModel::run_piece"
-_TILED_PRODUCT = re.compile(r'aoti_torch_cpu_tiled_product\((?P<operands>.*), "(?P<choices>[^"]*)"')
-# A routine makes a dozen views only to take their addresses, which costs a tenth of a small product's time.
-_ALIAS = re.compile(r"(auto buf\d+) = \w+\(reinterpret_tensor_wrapper\((buf\d+), \d+, \w+, \w+, (.*)\)\); +// alias")
 _KERNEL_NAME = re.compile(r"\bcpp_fused")
 _CALL_BY_NAME = re.compile(r"aoti_torch_proxy_executor_call_function\(\s*proxy_executor,\s*")
 
@@ -75,43 +72,33 @@ def _warn_once(obstacle: str) -> None:
     logger.warning("%s; compiles take AOTInductor's stock route, which is several times slower", obstacle)
 
 
-def routines_in(pieces: Sequence[Source]) -> list[tiles.Routine]:
-    calls = (call for piece in pieces for call in _TILED_PRODUCT.finditer(piece.wrapper))
-    return sorted({routine for call in calls for routine, _ in tiles.choices_in(call["choices"])})
+def routines_in(pieces: Sequence[Source]) -> list[Routine]:
+    return [*dict.fromkeys(routine for piece in pieces for routine in called_in(piece.wrapper))]
 
 
 def build(
     cache: Cache,
     cpu: str,
     pieces: Sequence[Source],
-    routines: Mapping[tiles.Routine, Source],
+    routines: Mapping[Routine, Source],
     plan: Plan | int,
     work: Path,
     path: Path,
 ) -> None:
     """Build into `path` a library that calls `pieces` as `plan` says, or that is one piece with `plan` outputs."""
     numbers = {routine: len(pieces) + index for index, routine in enumerate(routines)}
-
-    def routine_call(call: re.Match[str]) -> str:
-        *first, (last, _) = tiles.choices_in(call["choices"])
-        chosen = "".join(f"rows <= {most} ? Piece({_PIECE}<{numbers[routine]}>) : " for routine, most in first)
-        return (
-            f"run_routine([](int64_t rows) {{ return {chosen}Piece({_PIECE}<{numbers[last]}>); }}, {call['operands']}"
-        )
-
+    owners = {number: "Routine" for routine, number in numbers.items() if routine.is_generated}
     declarations, functions, kernels = [], [], []
     listing: dict[str, Any] = {"nodes": []}
     for number, piece in enumerate([*pieces, *routines.values()]):
         # Each piece numbers its kernels, and its calls by name, from 0.
         own_name = rf"piece{number}_\g<0>"
         declared, run = _essentials(_KERNEL_NAME.sub(own_name, piece.wrapper))
-        run = _TILED_PRODUCT.sub(routine_call, _CALL_BY_NAME.sub(rf"\g<0>{len(listing['nodes'])} + ", run))
-        if number >= len(pieces):
-            run = _ALIAS.sub(r"\1 = Floats{static_cast<float*>(\2.data_ptr()) + \3};", run)
-        head = f"template <> void AOTInductorModel::run_piece<{number}>("
+        run = with_calls(_CALL_BY_NAME.sub(rf"\g<0>{len(listing['nodes'])} + ", run), numbers)
+        head = f"template <> void {owners.get(number, 'AOTInductorModel')}::run_piece<{number}>("
         declarations += [*declared, f"{head}{_PARAMETERS});"]
         functions.append(run.replace(_RUN_NAME, head, 1))
-        kernels.append(_KERNEL_NAME.sub(own_name, piece.kernels))
+        kernels.append(_KERNEL_NAME.sub(own_name, with_quick_exp(piece.kernels) if number in owners else piece.kernels))
         if piece.operators:
             own = json.loads(piece.operators)
             listing = own | {"nodes": listing["nodes"] + own["nodes"]}

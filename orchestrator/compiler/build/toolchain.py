@@ -165,8 +165,8 @@ def _has_room(folder: Path) -> bool:
 
 def _folder(cache: Cache, cpu: str) -> Path:
     stamps = [Path(compiler()).stat().st_mtime_ns, (torch_folder() / "version.py").read_text()]
-    units = [(command(unit, cpu), (_HERE / f"{unit}.h").read_text()) for unit in UNITS]
-    return cache.toolchains / digest([stamps, units])
+    headers = [path.read_text() for path in sorted(_HERE.glob("*.h"))]
+    return cache.toolchains / digest([stamps, headers, [command(unit, cpu) for unit in UNITS]])
 
 
 def _precompile(cache: Cache, cpu: str) -> None:
@@ -178,11 +178,12 @@ def _precompile(cache: Cache, cpu: str) -> None:
     if not _is_whole(folder):
         remove(folder)  # A cleaner of temporary files may have left a part of it.
         with cache.scratch() as scratch:
-            copies = {unit: Path(shutil.copy(_HERE / f"{unit}.h", scratch)) for unit in UNITS}
+            for header in _HERE.glob("*.h"):  # g++ reads these if it cannot use the precompiled ones.
+                shutil.copy(header, scratch)
             run(
                 *(
-                    [*command(unit, cpu), "-xc++-header", _HERE / copy.name, "-o", f"{copy}.gch"]
-                    for unit, copy in copies.items()
+                    [*command(unit, cpu), "-xc++-header", _HERE / f"{unit}.h", "-o", scratch / f"{unit}.h.gch"]
+                    for unit in UNITS
                 )
             )
             for path in scratch.iterdir():

@@ -4,10 +4,8 @@ One large MKL product first copies its right operand into a packed form, which c
 has hundreds of rows, and on AMD it runs one row on one thread. The generated loops of `tiles` do neither. Where they do
 not apply, a batch of products over slices of the weight comes next: each thread streams its own slices, and the kernel
 that Inductor generates for the next operation puts them together as it reads. With AVX-512, oneDNN takes
-MKL's place for all but a few rows.
+MKL's place there for all but a few rows.
 """
-
-import sys
 
 import torch
 from torch import Tensor
@@ -15,22 +13,20 @@ from torch import Tensor
 from ...compat import inductor
 from . import onednn, tiles
 from .setting import Setting, are_fixed
+from .tiles import Way
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SMALLEST_WEIGHT = 128 * 128
 """Below this many elements a product takes a few microseconds either way."""
 _MANY_ROWS = 384
 """From here on, packing the weight pays."""
-_ROWS_FOR_DOTS = 6
+_PANEL = 16
+_DOTS = Way("by_dots", 6)
 """A panel of 16 rows takes about as long as this many rows by themselves."""
 _ROWS_FOR_PANELS = 256
-"""Transposing x and the result costs more as they outgrow the cache. MiniLM gains at 128 rows and loses 5% at 320."""
-_WAYS_WITH_AVX512 = [("by_panels", 48)] + [
-    way
-    for rows in range(tiles.WIDE_PANEL, _ROWS_FOR_PANELS + 1, tiles.WIDE_PANEL)
-    for way in (("by_onednn", rows * 7 // 8), ("by_wide_panels", rows))
-]
-"""Wide panels are a tenth faster than oneDNN, and so they win only where they are nearly full."""
+"""From about here on a library is faster, unless the panels are wide and the weight stays in the cache."""
+_FEW_ROWS_WITH_AVX512 = (_DOTS, Way("by_panels", 16, 16), Way("by_panels", 48, 32))
+"""Wider panels take fewer loads for each product. Those of 16, 32 and 64 rows reach 75, 90 and 95% of the peak."""
 _WORTH_A_ROUTINE = 2**20
 """For one row and a smaller weight, as in a classifier's head, `tiles` would add seconds to a compile for little."""
 _SUMS = (12, 8)
@@ -87,30 +83,31 @@ def in_tiles(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
         return None
     ways = _ways(setting, x, weight)
     if are_fixed(rows):
-        ways = [way for way in ways if 0 < rows <= way[1]][:1]
-    if not any(way in tiles.GENERATED for way, _ in ways):
+        ways = tiles.needed_for(rows, ways)
+    if not any(way.name in tiles.GENERATED for way in ways):
         return None
     sums = _SUMS_WITH_AVX512 if setting.has_wide_vectors else _SUMS
-    counts = [each * setting.lanes // tiles.PANEL for each in sums]
+    counts = [each * setting.lanes // _PANEL for each in sums]
     count = next((count for count in counts if columns % count == 0), counts[0])
     sliced = columns // count * count
     product = tiles.product(x, weight.t()[:sliced].view(count, sliced // count, inner), ways)
     return product if sliced == columns else torch.cat([product, torch.mm(x.float(), weight[:, sliced:].float())], 1)
 
 
-def _ways(setting: Setting, x: Tensor, weight: Tensor) -> list[tuple[str, int]]:
-    """The ways of `tiles` in turn, each with the most rows that it takes."""
-    dots, any_number = ("by_dots", _ROWS_FOR_DOTS), sys.maxsize
+def _ways(setting: Setting, x: Tensor, weight: Tensor) -> list[Way]:
     if weight.dtype.is_floating_point and weight.dtype != torch.float32 and setting.has_16_bit_products:
-        return [dots, ("whole", any_number)] if are_fixed(x.shape[0]) or setting.is_decoding else []
+        return [_DOTS, Way("whole")] if are_fixed(x.shape[0]) or setting.is_decoding else []
     if weight.dtype != torch.float32:
-        return [dots, ("by_panels", any_number)]
-    if setting.has_wide_vectors:
-        return [dots, *_WAYS_WITH_AVX512, ("by_onednn", any_number)]
-    if weight.numel() <= _LARGEST_CACHED:
-        return [dots, ("by_panels", _ROWS_FOR_PANELS), ("whole", any_number)]
+        return [_DOTS, Way("by_panels", panel=_PANEL)]
     # Each panel reads the weight anew, which main memory does not allow for long.
-    return [dots, ("by_panels", 2 * tiles.PANEL), ("by_slices", any_number)]
+    is_cached = weight.numel() <= _LARGEST_CACHED
+    if setting.has_wide_vectors and is_cached:
+        return [*_FEW_ROWS_WITH_AVX512, Way("by_panels", panel=4 * _PANEL)]
+    if setting.has_wide_vectors:
+        return [*_FEW_ROWS_WITH_AVX512, Way("by_panels", _ROWS_FOR_PANELS, 4 * _PANEL), Way("by_onednn")]
+    if is_cached:
+        return [_DOTS, Way("by_panels", _ROWS_FOR_PANELS, _PANEL), Way("whole")]
+    return [_DOTS, Way("by_panels", 2 * _PANEL, _PANEL), Way("by_slices")]
 
 
 def _has_few_rows(setting: Setting, x: Tensor) -> bool:

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from ..graph import Graph
-from . import convolutions, norms, products, quantized
+from . import attention, convolutions, norms, products, quantized
 from .setting import Setting
 
 aten = torch.ops.aten
 _PASSES: dict[Any, Callable[..., Any]] = {
     aten.mm.default: products.mm,
     aten.addmm.default: products.addmm,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: attention.attention,
     aten.convolution.default: convolutions.convolution,
     aten.max_pool2d_with_indices.default: convolutions.max_pool,
     aten._native_batch_norm_legit_no_training.default: norms.batch_norm,

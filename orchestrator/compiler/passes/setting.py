@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ..graph import Graph
+from ..graph import Graph, tensor_names
 
 LANES = {"x86-64-v3": 8, "x86-64-v4": 16}
+_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 
 
 class Setting(NamedTuple):
@@ -16,6 +17,8 @@ class Setting(NamedTuple):
     lanes: int = 0
     """How many floats a vector holds, or 0 if the library can have no `tiles`."""
     has_grouped_convolutions: bool = False
+    reads_attention_sums: bool = False
+    """Whether anything reads the second result of torch's attention kernel, as its gradient does."""
 
     @property
     def has_wide_vectors(self) -> bool:
@@ -35,7 +38,10 @@ class Setting(NamedTuple):
         has_groups = any(
             each.operator == "aten.convolution.default" and each.args[-1] != 1 for each in graph.operations
         )
-        return cls(target == "x86-64-v4", has_gradients, takes_tokens and not has_gradients, lanes, has_groups)
+        read = {*graph.outputs, *(name for each in graph.operations for name in tensor_names(each))}
+        reads_sums = any(each.operator == _ATTENTION and each.results[1] in read for each in graph.operations)
+        is_decoding = takes_tokens and not has_gradients
+        return cls(target == "x86-64-v4", has_gradients, is_decoding, lanes, has_groups, reads_sums)
 
 
 def are_fixed(*sizes: Any) -> bool:

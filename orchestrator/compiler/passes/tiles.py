@@ -4,10 +4,12 @@ MKL first copies a weight and then computes. These loops compute as the weight s
 slices of it at once, which draws half as much again from memory as one stream does.
 
 Inductor takes a second to lower such a loop. So a graph holds only a call of `product`, and each of the `WAYS` that
-its calls name is lowered once for the whole library, with all sizes free. Every way takes x as (rows, inner) in float32
-and the weight as (slices, width, inner), both contiguous, and returns (rows, slices * width) in float32.
+its calls name is lowered once for the whole library, with its sizes free. Every way takes x as (rows, inner) in float32
+and the weight as (slices, width, inner), both contiguous, and returns (rows, slices * width) in float32. `routines.h`
+cuts a product into blocks for the ways that are generated.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,39 +18,28 @@ from torch import Tensor
 
 from ...compat import inductor
 from ...notation import name_of
+from ..graph import Input
 from . import onednn
 
-PANEL = 16
-"""How many rows of x one reading of the weight serves."""
-WIDE_PANEL = 64
-"""The same, where a tile is four of AVX-512's vectors by four slices."""
+_MOST_SUMS = 16
+"""How many vectors of sums a tile may have, so that its operands fit the registers as well."""
 
 
 def by_dots(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
     """A vector runs along a row of x, and along one row from each slice of the weight."""
-    sums = [(each * x).sum(2) for each in weight.unsqueeze(2).float().unbind()]
-    return torch.cat(sums).t().clone(memory_format=torch.contiguous_format)
+    # With the rows in order, Inductor would transpose the sums in squares of 16, which for one row takes far longer.
+    sums = [(each * x.flip(0)).sum(2) for each in weight.unsqueeze(2).float().unbind()]
+    return transposed(torch.cat(sums).flip(1))
 
 
-def by_panels(x: Tensor, weight: Tensor, lanes: int, panel: int = PANEL) -> Tensor:
-    """A vector holds several rows of x, and is multiplied by one number from each slice of the weight."""
-    (rows, inner), columns = x.shape, weight.shape[0] * weight.shape[1]
-    panels = (rows + panel - 1) // panel
-    padded = inductor.stored(torch.constant_pad_nd(x, [0, 0, 0, panels * panel - rows])).view(panels, panel, inner)
-    packed = inductor.stored(_transposed(padded))
-    # Other ways to make these views would ask whether there is only one panel.
-    geometry = (panels, 1, lanes, inner), (panel * inner, 0, 1, panel)
-    parts = [packed.as_strided(*geometry, start) for start in range(0, panel, lanes)]
-    slices = weight.unsqueeze(2).float().unbind()
-    sums = [(part * each).sum(3) for part in parts for each in slices]
-    tiles = torch.cat(sums, 1).view(panels * len(parts), columns, lanes)
-    return inductor.stored(_transposed(tiles)).as_strided((rows, columns), (columns, 1))
-
-
-def by_wide_panels(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
-    """With half as many slices, and four times the rows. It takes one load for every two products, not for each."""
+def by_panels(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
+    """x is one panel. A vector holds several of its rows, and is multiplied by one number from each slice."""
+    parts = inductor.stored(transposed(x)).t().split(lanes)
     count, width, inner = weight.shape
-    return by_panels(x, weight.view(count // 2, 2 * width, inner), lanes, WIDE_PANEL)
+    joined = max(len(parts) * count // _MOST_SUMS, 1)
+    slices = weight.view(count // joined, joined * width, 1, inner).float().unbind()
+    tiles = torch.cat([(part * each).sum(2) for part in parts for each in slices])
+    return transposed(tiles.view(len(parts), -1, lanes)).flatten(0, 1)
 
 
 def by_onednn(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
@@ -72,38 +63,67 @@ def side_by_side(parts: Tensor) -> Tensor:
     return parts.transpose(0, 1).clone(memory_format=torch.contiguous_format).view(rows, count * width)
 
 
-def _transposed(matrices: Tensor) -> Tensor:
-    return matrices.transpose(1, 2).clone(memory_format=torch.contiguous_format)
+def transposed(matrices: Tensor) -> Tensor:
+    return matrices.transpose(-2, -1).clone(memory_format=torch.contiguous_format)
 
 
-WAYS = {way.__name__: way for way in (by_dots, by_panels, by_wide_panels, by_onednn, by_slices, whole)}
-GENERATED = ("by_dots", "by_panels", "by_wide_panels")
+WAYS = {way.__name__: way for way in (by_dots, by_panels, by_onednn, by_slices, whole)}
+GENERATED = ("by_dots", "by_panels")
 """The others call a library, which needs no routine unless the number of rows is free."""
 
 
+class Way(NamedTuple):
+    name: str
+    most: int = sys.maxsize
+    """It is chosen for up to this many rows."""
+    panel: int = 0
+    """How many rows one reading of the weight serves, or 0 for all."""
+
+
 class Routine(NamedTuple):
-    """One of the `WAYS`, for weights of one kind."""
+    """One of the `WAYS`, for panels and weights of one kind."""
 
     way: str
+    panel: int
     slices: int
     dtype: str
 
+    @property
+    def is_generated(self) -> bool:
+        return self.way in GENERATED
 
-def product(x: Tensor, weight: Tensor, ways: Sequence[tuple[str, int]]) -> Tensor:
-    """Each way comes with the most rows that it takes. The first that fits is used, or else the last."""
-    choices = " ".join(f"{way},{len(weight)},{name_of(weight.dtype)},{most}" for way, most in ways)
+    def inputs(self) -> list[Input]:
+        x = Input("x", [self.panel or "s0", "s2"], None, "float32", "cpu")
+        return [x, Input("weight", [self.slices, "s1", "s2"], None, self.dtype, "cpu")]
+
+    def compute(self, lanes: int, x: Tensor, weight: Tensor) -> Tensor:
+        return WAYS[self.way](x, weight, lanes)
+
+
+def product(x: Tensor, weight: Tensor, ways: Sequence[Way]) -> Tensor:
+    """The first way that takes so many rows is used. Those that are left over from its panels choose again."""
+    choices = " ".join(f"{way.name},{way.panel},{len(weight)},{name_of(weight.dtype)},{way.most}" for way in ways)
     result: Tensor = OPERATOR(inductor.contiguous(x.float()), weight, choices)
     return result
 
 
+def needed_for(rows: int, ways: Sequence[Way]) -> list[Way]:
+    """Those of the ways that `product` uses for so many rows."""
+    way = next((way for way in ways if 0 < rows <= way.most), None)
+    if way is None:
+        return []
+    left_over = rows % way.panel if 0 < way.panel < rows else 0
+    return sorted({*needed_for(left_over, ways), way}, key=ways.index)
+
+
 def choices_in(text: str) -> list[tuple[Routine, int]]:
-    """What `product` has written into its call."""
+    """What `product` has written into its call: each routine, with the most rows that it is chosen for."""
     fields = [choice.split(",") for choice in text.split()]
-    return [(Routine(way, int(slices), dtype), int(most)) for way, slices, dtype, most in fields]
+    return [(Routine(way, int(panel), int(slices), dtype), int(most)) for way, panel, slices, dtype, most in fields]
 
 
 _library = torch.library.Library("orchestrate", "FRAGMENT")
 _library.define("tiled_product(Tensor x, Tensor weight, str choices) -> Tensor", tags=torch.Tag.needs_exact_strides)
 _library.impl("tiled_product", lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[0] * weight.shape[1]), "Meta")
 OPERATOR = torch.ops.orchestrate.tiled_product.default
-"""It has no kernel: `build.lean` turns each call of it into one of a routine."""
+"""It has no kernel: `build.routines` turns each call of it into one of `routines.h`."""

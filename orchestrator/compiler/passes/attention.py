@@ -1,0 +1,124 @@
+"""Attention in generated tiles. Torch's own kernel multiplies with MKL, which uses AVX-512 only on Intel's CPUs.
+
+As in `tiles`, a graph holds only a call, and the routine is lowered once for the whole library. `routines.h` calls it
+for a few groups of one head's queries at a time, so that their scores stay in the CPU's cache.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...compat import inductor
+from ..graph import Input
+from . import tiles
+from .setting import Setting, are_fixed
+
+GROUP = 8
+"""A tile is this many queries by two vectors."""
+BLOCK = 4
+"""The most groups in one call of the routine."""
+_LANES = 16
+_FEWEST_QUERIES = 32
+
+
+def attention(
+    setting: Setting,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor] | None:
+    """Torch's kernel keeps what it can skip half of, which is causal attention, and what has few queries."""
+    if not setting.has_wide_vectors or setting.reads_attention_sums or query.dtype != torch.float32:
+        return None
+    (_, heads, queries, depth), keys = query.shape, key.shape[2]
+    if not are_fixed(heads, key.shape[1], depth) or not depth or depth % (2 * _LANES):
+        return None
+    if dropout_p or is_causal or (are_fixed(queries) and queries < _FEWEST_QUERIES):
+        return None
+    scaled = query * (1 / math.sqrt(depth) if scale is None else scale)
+    mask = query.new_zeros(1, 1, 1, keys) if attn_mask is None else attn_mask
+    attended = OPERATOR(
+        _in_groups(scaled, GROUP),
+        inductor.stored(tiles.transposed(_in_groups(key, _LANES, 2))),
+        inductor.stored_contiguous(value),
+        _in_groups(_for_each_query(mask, keys), GROUP),
+        queries,
+        depth,
+    )
+    return torch.empty_like(query).copy_(attended.transpose(1, 2)), query.new_empty(0)
+
+
+def _for_each_query(mask: Tensor, keys: int) -> Tensor:
+    """(sequences, heads, queries, keys). What is the same along the first two has one place there, and one block of
+    queries stands for all if they share a row."""
+    mask = mask[(None,) * (4 - mask.dim())]
+    for axis in range(3):
+        if are_fixed(mask.stride(axis)) and not mask.stride(axis):
+            mask = mask.narrow(axis, 0, 1)
+    is_shared = are_fixed(mask.shape[2]) and mask.shape[2] == 1
+    return mask.expand(-1, -1, BLOCK * GROUP if is_shared else -1, keys)
+
+
+def _in_groups(tensor: Tensor, size: int, multiple: int = 1) -> Tensor:
+    """The third axis as (groups, size), filled up with zeros to a `multiple` of groups."""
+    batch, heads, rows, columns = tensor.shape
+    groups = (rows + size * multiple - 1) // (size * multiple) * multiple
+    filled = inductor.stored_contiguous(torch.constant_pad_nd(tensor, [0, 0, 0, groups * size - rows]))
+    return filled.view(batch, heads, groups, size, columns)
+
+
+class Routine(NamedTuple):
+    """The attention of some groups of queries to all the keys of their head."""
+
+    depth: int
+    is_generated: bool = True
+
+    def inputs(self) -> list[Input]:
+        shapes: dict[str, list[Any]] = {
+            "mask": ["s0", GROUP, "s1"],
+            "queries": ["s0", GROUP, self.depth],
+            "keys": [f"2 * ((s1 + {2 * _LANES - 1}) // {2 * _LANES})", self.depth, _LANES],
+            "values": ["s1", self.depth],
+        }
+        return [Input(name, shape, None, "float32", "cpu") for name, shape in shapes.items()]
+
+    def compute(self, lanes: int, mask: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        groups, half = queries.shape[0], keys.shape[0] // 2
+        geometry = (half, lanes, self.depth), (self.depth * lanes, 1, lanes)
+        halves = [keys.as_strided(*geometry, start) for start in (0, half * self.depth * lanes)]
+        scores = _in_tiles(queries, halves).as_strided(mask.shape, (GROUP * 2 * half * lanes, 2 * half * lanes, 1))
+        scores = scores + mask
+        largest = scores.amax(2, keepdim=True)
+        # A query whose keys are all masked gets zeros, as from torch's kernel.
+        shift = largest.masked_fill(largest == -math.inf, 0)
+        weights = inductor.stored((scores - shift).exp())
+        total = weights.sum(2, keepdim=True) + 0 * shift  # The routine's `exp` loses NaN, which the shift still has.
+        halves = [each.view(-1, lanes, values.shape[0]) for each in values.t().chunk(2)]
+        return _in_tiles(weights, halves).view(groups, GROUP, self.depth) / total.masked_fill(total == 0, 1)
+
+
+def _in_tiles(rows: Tensor, halves: list[Tensor]) -> Tensor:
+    """The product of (groups, `GROUP`, inner) with columns that lie in two halves, each (vectors, lanes, inner)."""
+    return torch.cat([(row * half).sum(3) for row in rows[:, :, None, None].unbind(1) for half in halves], 1)
+
+
+def _attended(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, length: int, depth: int) -> Tensor:
+    """An empty result of `OPERATOR`."""
+    return queries.new_empty(queries.shape[0], length, queries.shape[1], depth)
+
+
+_library = torch.library.Library("orchestrate", "FRAGMENT")
+_library.define(
+    "tiled_attention(Tensor queries, Tensor keys, Tensor values, Tensor mask, SymInt length, int depth) -> Tensor",
+    tags=torch.Tag.needs_exact_strides,
+)
+_library.impl("tiled_attention", _attended, "Meta")
+OPERATOR = torch.ops.orchestrate.tiled_attention.default
+"""It has no kernel: `build.routines` turns each call of it into one of `routines.h`."""
