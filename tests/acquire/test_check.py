@@ -179,6 +179,13 @@ def test_a_mask_hides_no_fault_in_the_values_beside_it(dtype, mask):
     assert not compare.is_close(found, expected)
 
 
+def test_one_wrong_value_is_found_at_the_end_of_a_tensor_of_many_blocks():
+    expected = torch.randn(701, 503).t()
+    found = expected.contiguous()
+    found[-1, -2] += 1
+    assert compare.outliers(found, expected).nonzero().tolist() == [[502, 699]]
+
+
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_complex_numbers_of_16_bits_can_be_compared():
     values = torch.randn(9, dtype=torch.complex64)

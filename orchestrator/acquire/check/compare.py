@@ -1,5 +1,7 @@
 """Comparing two tensors that should be equal up to rounding."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from ...notation import name_of
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _SAMPLED = 2**14
+_BLOCK = 2**17
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
@@ -26,9 +29,24 @@ def outliers(found: Tensor, expected: Tensor) -> Tensor:
     if not is_inexact(expected):
         return found != expected
     tolerance = _TOLERANCES.get(expected.dtype.to_real(), 0.25)
+    found, expected = with_real_parts(found), with_real_parts(expected)
+    size = typical(expected)
+    parts = [_outliers(ours, eagers, size, tolerance) for ours, eagers in blocks(found, expected)]
+    return torch.cat(parts).view(expected.shape)
+
+
+def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The elements of equally large tensors, a piece at a time.
+
+    On the CPU, fresh memory for a whole copy of a decoder's logits takes several times as long as the arithmetic.
+    """
+    size = _BLOCK if tensors[0].is_cpu else max(tensors[0].numel(), 1)
+    return zip(*(tensor.flatten().split(size) for tensor in tensors), strict=True)
+
+
+def _outliers(found: Tensor, expected: Tensor, typical_size: float, tolerance: float) -> Tensor:
     found, expected = as_real(found), as_real(expected)
-    allowed = expected.abs()
-    allowed.add_(typical(allowed)).mul_(tolerance)
+    allowed = expected.abs().add_(typical_size).mul_(tolerance)
     excess = (found - expected).abs_().sub_(allowed)
     if not excess.numel() or not excess.max().isnan():
         return excess > 0
@@ -36,9 +54,9 @@ def outliers(found: Tensor, expected: Tensor) -> Tensor:
     return ~((excess <= 0) | (found == expected) | (found.isnan() & expected.isnan()))
 
 
-def typical(sizes: Tensor) -> float:
-    """The median of some of these absolute values, without zeros and without the largest, which may be a mask's."""
-    some = sizes.flatten()[:: sizes.numel() // _SAMPLED | 1]
+def typical(values: Tensor) -> float:
+    """The median size of some of these real values, without zeros and without the largest, which may be a mask's."""
+    some = as_real(values.flatten()[:: values.numel() // _SAMPLED | 1]).abs()
     some = some[some.isfinite() & (some > 0)]
     if not some.numel():
         return 0.0
@@ -56,9 +74,14 @@ def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def with_real_parts(tensor: Tensor) -> Tensor:
+    """A complex tensor gets a last axis for its two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def as_real(tensor: Tensor) -> Tensor:
     """As real numbers of at least 32 bits."""
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    tensor = with_real_parts(tensor)
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 

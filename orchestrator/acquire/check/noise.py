@@ -7,6 +7,7 @@ also fill fresh memory with another value, which shows the results that eager le
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,15 +49,26 @@ def _explains(variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -
     wrong = compare.outliers(found, expected)
     if not compare.is_inexact(expected):
         return int(wrong.sum()) <= _MARGIN * int((variant != plain).sum())
-    variant, plain, found, expected = (compare.as_real(tensor).double() for tensor in (variant, plain, found, expected))
-    # Where only eager overflows, a library may overflow otherwise or give what the variant does, and nothing else.
-    is_near = torch.isclose(found, variant, _NEAR, _NEAR * compare.typical(variant.abs().nan_to_num(0, 0, 0)))
-    is_undefined = (variant.isfinite() != plain.isfinite()) & (plain.isfinite() | ~found.isfinite() | is_near)
-    error = (found - expected).where(wrong & ~is_undefined, 0).norm()
+    variant, plain, found, expected = map(compare.with_real_parts, (variant, plain, found, expected))
+    at = wrong.flatten().nonzero()[:, 0]
+    at_outliers = [tensor.flatten()[at].double() for tensor in (variant, plain, found, expected)]
+    error = _error(compare.typical(variant), *at_outliers)
     # The rounding of far larger values, such as a mask's, says nothing about these.
-    largest = max(float(expected.where(wrong, 0).nan_to_num(0, 0, 0).abs().max()), compare.typical(expected.abs()))
-    noise = (variant - plain).where(wrong | (expected.abs() <= _LARGER * largest), 0)
-    return bool(error <= _MARGIN * noise.nan_to_num(0, 0, 0).norm())
+    largest = max(float(at_outliers[-1].nan_to_num(0, 0, 0).abs().max()), compare.typical(expected))
+    noise = 0.0
+    for moved, unmoved, reference, is_wrong in compare.blocks(variant, plain, expected, wrong):
+        counts = is_wrong | (reference.double().abs() <= _LARGER * largest)
+        noise = math.hypot(noise, (moved.double() - unmoved.double()).where(counts, 0).nan_to_num(0, 0, 0).norm())
+        if error <= _MARGIN * noise:
+            return True
+    return False
+
+
+def _error(typical_size: float, variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -> float:
+    """Where only eager overflows, a library may overflow otherwise or give what the variant does, and nothing else."""
+    is_near = torch.isclose(found, variant, _NEAR, _NEAR * typical_size)
+    is_undefined = (variant.isfinite() != plain.isfinite()) & (plain.isfinite() | ~found.isfinite() | is_near)
+    return float((found - expected).where(~is_undefined, 0).norm())
 
 
 def _variants(graph: Graph, sample: Sample) -> Iterator[Results]:
