@@ -15,6 +15,7 @@ with essential():
     from torch._export.serde import serialize
     from torch._inductor import graph, index_propagation, ir, lowering, sizevars
     from torch._inductor.codegen import cpp
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
     from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
     from torch._inductor.virtualized import OpsWrapper, V
     from torch.fx.experimental import proxy_tensor
@@ -29,6 +30,9 @@ NEEDS_ATEN: Hook = graph, "fallback_node_due_to_unsupported_type"
 """(node) says whether the library calls ATen for this node, whatever lowering it has."""
 WRITE_ATEN_CALL: Hook = ir.FallbackKernel, "codegen"
 """(call, wrapper) writes the C++ of one such call."""
+WRITE_INDEX_PUT: Hook = CppWrapperCpu, "_generate_index_put_fallback"
+WRITE_SCATTER: Hook = CppWrapperCpu, "_generate_scatter_fallback"
+"""(wrapper, ...) write the C++ of these two calls of ATen's, through `wrapper.writeline`."""
 LIST_ARGUMENTS: Hook = serialize.GraphModuleSerializer, "serialize_inputs"
 """(self, operator, args, kwargs) describes a call by name for the runner."""
 LOAD_PATTERNS: Hook = joint_graph, "lazy_init"
@@ -41,6 +45,11 @@ SPLIT_LOOP: Hook = cpp.CppScheduling, "try_loop_split"
 """(self, nodes) gives them with a loop whose index is divided by a number, as in `i // 9`, split into two loops."""
 SUMS_IN_CASCADES: Hook = cpp.CppKernel, "need_use_acc_helper"
 """(self, kind, dtype, ...) says whether a reduction adds up partial results, which rounds less and costs more."""
+WRITE_KERNEL: Hook = cpp.KernelGroup, "codegen_group"
+"""(self, ...) gives the C++ of a kernel, in which each such sum has a variable of the type `CASCADE_TYPE`."""
+CASCADE_TYPE = "CascadeSumHelper"
+LOWER: Hook = graph.GraphLowering, "call_function"
+"""(self, operator, args, kwargs) turns one call into loops."""
 CAST_FORMULA: Hook = index_propagation.SymPyOps, "to_dtype"
 """(formula, dtype) casts a value that is known as a formula of the loop's indices, or gives NotImplemented."""
 COMBINE_FORMULAS: Hook = index_propagation.IndexPropagation, "propagate_sympy"
@@ -80,15 +89,8 @@ def divides_loops_evenly(nodes: Sequence[Any]) -> bool:
     )
 
 
-def sizes_of_reduction(kernel: Any) -> tuple[Any, Any]:
-    """How many results it has, and how many terms each of them. Both are sympy's expressions."""
-    depth = kernel.reduction_depth
-    return sympy.Mul(*kernel.call_ranges[:depth]), sympy.Mul(*kernel.call_ranges[depth:])
-
-
-def as_traced(size: Any) -> int:
-    """The value of an expression at the sizes of the trace."""
-    return int(V.graph.sizevars.shape_env.size_hint(size, allow_none=True) or 0)
+def has_free_number_of_terms(reduction: Any) -> bool:
+    return bool(sympy.Mul(*reduction.call_ranges[reduction.reduction_depth :]).free_symbols)
 
 
 def has_lowering(operator: Any) -> bool:

@@ -41,6 +41,7 @@ def main() -> None:
 @click.option("--gradients/--no-gradients", default=True, help="For floating-point dtypes.")
 @_free
 @click.option("--strided", "is_strided", is_flag=True, help="Make the first argument channels-last or transposed.")
+@click.option("--uneven", "is_uneven", is_flag=True, help="With --free, free only one argument at a time.")
 @click.option("--batch", default=24, help="Cases in one library.")
 @click.option("--quick", is_flag=True, help="Pass over a graph if smaller ones make all the same kinds of call.")
 @_journal

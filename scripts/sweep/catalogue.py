@@ -20,6 +20,8 @@ _UNDEFINED = re.compile("empty|resize|sparse|jiterator|_unsafe_masked|_segment_r
 """These return undefined memory or tensors that no executable takes, or leave it to their caller to check indices."""
 _FRAGILE = re.compile("linalg|polynomial|svd|cholesky|^lu|qr|pinverse|pca|matrix_exp|polygamma|igamma|zeta|grid_sampl")
 """Eager itself can hang or crash in these on values that are huge or not finite."""
+_TRUSTING = re.compile("lu_unpack|_segment_reduce")
+"""Eager itself corrupts the heap in these if the sizes of their arguments do not match."""
 _MOST_ELEMENTS = 3000
 
 # The catalogue reseeds before each random operator, which no executable does. The sweep seeds both sides itself.
@@ -37,6 +39,7 @@ class Choice(NamedTuple):
     gradients: bool
     is_free: bool
     is_strided: bool
+    is_uneven: bool
 
 
 def operator_cases(choice: Choice) -> Iterator[Case]:
@@ -45,6 +48,7 @@ def operator_cases(choice: Choice) -> Iterator[Case]:
         if (
             re.fullmatch(choice.pattern, name)
             and not _UNDEFINED.search(name)
+            and not (choice.is_uneven and _TRUSTING.search(name))
             and entry.supports_dtype(choice.dtype, "cpu")
         ):
             samples = entry.sample_inputs("cpu", choice.dtype, choice.gradients and entry.supports_autograd)
@@ -93,7 +97,21 @@ def _cases(name: str, calls: list[Any], choice: Choice, is_binary: bool = False)
         case = Case(f"{name}[{number}]", call, awkward(tensors, positions, kinds), is_free)
         if is_free == choice.is_free and eager_accepts(case):
             taken += 1
-            yield case
+            yield from _with_one_argument_free(case) if choice.is_uneven else [case]
+
+
+def _with_one_argument_free(case: Case) -> Iterator[Case]:
+    """The free argument is moved to the front. Each other one gets a new first axis of size 1, and so stays fixed."""
+    tensors = case.calls["plain"]
+    for free, tensor in enumerate(tensors):
+        if len(tensors) > 1 and tensor.dim() and len(tensor) > 1:
+
+            def call(first: Tensor, *rest: Tensor, free: int = free) -> Any:
+                others = [each[0] for each in rest]
+                return case.function(*others[:free], first, *others[free:])
+
+            fixed = [t.detach()[None].requires_grad_(t.requires_grad) for at, t in enumerate(tensors) if at != free]
+            yield Case(f"{case.name} with argument {free} free", call, {"plain": [tensor, *fixed]}, True)
 
 
 def _with_axes_reordered(call: Callable[..., Any], tensors: list[Tensor]) -> tuple[Callable[..., Any], list[Tensor]]:

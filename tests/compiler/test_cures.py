@@ -89,6 +89,10 @@ def test_gradients_numbers_and_layouts_that_a_trace_or_a_library_would_take_othe
     def in_16_bits(x, scale):
         return x - 1.7 == 0, 0.3 - x == 0, (x * scale).isfinite(), (x / scale).isfinite(), x**0.5 > 0
 
+    def clamped_at_zero(x):
+        results = x.clamp(min=0), x.clamp(max=0), x.clamp(-0.0, 1), F.relu6(x), F.relu6(x.bfloat16()), x[:1].clamp(0)
+        return [each.nan_to_num().signbit() for each in results]
+
     def transposed(x):
         return F.relu6(x.t()), F.logsigmoid(x.t()) * 2, F.hardtanh(x, -torch.inf, 1)
 
@@ -98,6 +102,9 @@ def test_gradients_numbers_and_layouts_that_a_trace_or_a_library_would_take_othe
         (transposed, floats(9, 37, trainable=True)),
         (in_16_bits, floats(199).half(), torch.tensor(1e5)),
         (lambda x: (x.sum(1).signbit(), x[:, :1].mean(1).signbit()), floats(19, 2)),
+        (clamped_at_zero, floats(37)),
+        (lambda x: F.batch_norm(x.mT, None, None, training=True).view(2, -1), floats(2, 5, 4, trainable=True)),
+        (lambda x, mean: F.batch_norm(x.mT, mean, mean.abs() + 1).view(2, -1), floats(2, 5, 4), floats(4)),
         (lambda x: (x.add(x.flip(0), alpha=2), x.sum(0, dtype=torch.bool)), integers(torch.int64, 5, 37) > 50),
         (lambda x: (F.dropout(x, 1.0), torch.rand(3), F.dropout(x, training=False).relu_()), floats(3)),
     )
@@ -166,6 +173,7 @@ def test_patterns_tiles_and_formulas():
     assert not faults(
         (over_queries, *(floats(1, 2, 6, 4) for _ in range(3))),
         (two_axis_reduction, floats(19, 19, 19)),
+        (lambda x, y: (x.mT + y).sum(-1), floats(3, 64, 32).bfloat16(), floats(3, 32, 64).bfloat16()),
         (positions, floats(19)),
         (lambda x: F.max_pool2d(x.masked_fill(x < 1, -torch.inf), 3, 2, 1), floats(1, 2, 9, 19)),
         (lambda x: F.layer_norm(x, (384,)), torch.full((2, 384), 1000.1)),
@@ -180,14 +188,19 @@ def test_patterns_tiles_and_formulas():
             (lambda x: (x.t() + 1).flatten().repeat_interleave(2).flip(0), floats(5, 3)),
             (lambda x: (x.diagonal() * 2, x.diag(-1)), floats(5, 7)),
             (every_other, floats(5, 3)),
+            (lambda rows, x: x.index_put((torch.arange(5),), rows), floats(5, 3), floats(9, 3)),
+            (lambda x, mask, row: x.index_put((mask,), row), floats(5, 5), torch.arange(5) % 2 == 0, floats(5)),
         ],
     )
 
 
 def test_a_sum_over_a_free_axis_keeps_its_digits_when_the_axis_grows(inference):
-    fast = orchestrator.compile(lambda x: x.mean(0), dynamic={"x": {0: "n"}})
-    for rows in (5, 1_000_000):
-        torch.testing.assert_close(fast(torch.full((rows, 3), 0.1)), torch.full((3,), 0.1), rtol=1e-4, atol=0)
+    """It is so whether the number of sums is free or not, and whether the terms lie side by side or not."""
+    axes = {"x": {0: "rows", 1: "columns"}}
+    fast = orchestrator.compile(lambda x: (x.mean(0), x.mean(1), x[:, 0].mean()), dynamic=axes)
+    for shape in ((5, 4), (1_100_003, 3), (3, 1_100_003)):
+        for mean in fast(torch.full(shape, 0.1)):
+            torch.testing.assert_close(mean, torch.full_like(mean, 0.1), rtol=1e-4, atol=0)
     inference.assert_compiled_once()
 
 

@@ -14,6 +14,7 @@ import orchestrator
 from orchestrator.cache import targets
 from orchestrator.cache.store import read_entry
 from orchestrator.compat import private
+from orchestrator.compiler.build import inductor
 from orchestrator.compiler.passes import onednn, rewrite, tiles
 from orchestrator.compiler.passes.setting import Setting
 
@@ -249,6 +250,7 @@ def test_one_library_serves_every_number_of_rows(inference, axes, target):
         for found, expected, tolerance in zip(fast(ids), model(ids), (1e-4, 2e-2), strict=True):
             torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
     assert built_with_passes(fast)["conditions"] == [f"s{index} >= 1" for index in axes]
+    assert not any("cascade" in source.kernels for source in inductor._routines.values())
 
 
 def test_one_library_convolves_every_batch(inference):

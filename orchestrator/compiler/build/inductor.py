@@ -16,6 +16,7 @@ from ...compat import codegen, inductor, stock
 from ...errors import CompileError, UsageError
 from ...notation import first_broken
 from ...timing.log import logger
+from ..cures import sums
 from ..passes import attention, onednn, tiles
 from ..passes.setting import LANES
 from ..symbols import Symbols
@@ -50,7 +51,6 @@ _TYPICAL_SIZES = (64, 256, 768)
 """The free sizes of a routine, by which Inductor orders its loops."""
 _SERIAL = {"cpp.dynamic_threads": False, "cpp.threads": 1}
 _EXTREME_SIZES = (1, 2, 16, 17, 4096)
-"""Past 4,096 terms torch 2.11 would sum in cascades, and notes so. The plain sum is right there as well."""
 
 _routines: dict[tuple[Routine, str], lean.Source] = {}
 
@@ -127,7 +127,7 @@ def _generated_routine(routine: Routine, site: Site) -> lean.Source:
             return [routine.compute(LANES[site.cpu], *operands)]
 
         settings = {**site.settings, **(_SERIAL if routine.is_generated else {})}
-        with symbols.oblivious():
+        with symbols.oblivious(), sums.without_cascades():
             inputs = [*map(symbols.tensor, routine.inputs())]
             source = generate(function, inputs, ["result"], site._replace(options={}, settings=settings))
         # Nothing checks a routine's conditions when it is called. Torch 2.16 notes one that all sizes meet.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from ...compat import inductor_hooks, tracing
+from ...compat.patches import patched
 from . import trusted
 
 aten = torch.ops.aten
@@ -73,6 +74,17 @@ def keep_integers_exact(original: Any, call: Any, wrapper: Any) -> Any:
     if _is_aten(call.op_overload) and _takes_scalar(call.op_overload):
         inductor_hooks.call_by_name(call)
     return original(call, wrapper)
+
+
+def heed_errors(original: Any, wrapper: Any, *args: Any, **keywords: Any) -> Any:
+    """ATen's C functions report an error by their result, which Inductor's code drops for some of them."""
+
+    def write_checked(write: Any, line: Any) -> None:
+        is_bare_call = isinstance(line, str) and line.startswith("aoti_torch_")
+        write(f"AOTI_TORCH_ERROR_CODE_CHECK({line.removesuffix(';')});" if is_bare_call else line)
+
+    with patched(wrapper, "writeline", write_checked):
+        return original(wrapper, *args, **keywords)
 
 
 def _is_aten(operator: Any) -> bool:

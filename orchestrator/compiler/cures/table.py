@@ -10,13 +10,14 @@ from torch import fx
 from ...compat import inductor_hooks as hooks
 from ...compat import python_kernels
 from ..build.inductor import Site
-from . import aten_calls, layouts, trusted, writes
+from . import aten_calls, layouts, sums, trusted, writes
 
-_LONGEST_PLAIN_SUM = 4096
-"""Inductor's own limit where sizes are fixed."""
+aten = torch.ops.aten
+_CLAMPS = {aten.clamp_min.default: aten.maximum.default, aten.clamp_max.default: aten.minimum.default}
 
 
 class Cure(NamedTuple):
+    name: str
     fault: str
     settings: Mapping[str, Any] = {}
     """Inductor options."""
@@ -37,13 +38,11 @@ def _split_only_evenly(original: Any, scheduling: Any, nodes: Any) -> Any:
     return original(scheduling, nodes) if hooks.divides_loops_evenly(nodes) else nodes
 
 
-def _cascade_if_it_may_be_long(original: Any, kernel: Any, kind: str, dtype: torch.dtype, *rest: Any) -> Any:
-    """A cascade allocates memory for each result, so a free number of short sums, as in a softmax, does without."""
-    if kind == "sum" and dtype == torch.float32:
-        results, terms = hooks.sizes_of_reduction(kernel)
-        if terms.free_symbols and (not results.free_symbols or hooks.as_traced(terms) > _LONGEST_PLAIN_SUM):
-            return True
-    return original(kernel, kind, dtype, *rest)
+def _limit_first(original: Any, graph: Any, operator: Any, args: Any, kwargs: Any) -> Any:
+    """Of two equal values, a generated `maximum` gives the second."""
+    if operator in _CLAMPS and isinstance(args[1], (int, float)) and args[1] == 0:
+        return original(graph, _CLAMPS[operator], args[::-1], kwargs)
+    return original(graph, operator, args, kwargs)
 
 
 def _fold_no_cast(original: Any, formula: Any, dtype: torch.dtype, *rest: Any, **keywords: Any) -> Any:
@@ -82,14 +81,17 @@ def _aten_unless(trusts: aten_calls.Trust) -> dict[hooks.Hook, Callable[..., Any
 
 CURES = (
     Cure(
+        "trusted operators",
         "Generated code differs from ATen's on some values, as in `x // 0.1`, `expm1(1e-9)` and a pool's gradient.",
         patches=_aten_unless(trusted.is_trusted),
     ),
     Cure(
+        "no formulas",
         "A trace puts a formula in place of ATen's kernel, as for `interpolate` and the margin losses.",
         patches=python_kernels.replacements(),  # The tracer applies them too.
     ),
     Cure(
+        "calls in full",
         "Calls of ATen lose an empty list or a number left at its default, and get a float in place of an integer.",
         patches={
             hooks.LIST_ARGUMENTS: aten_calls.list_arguments,
@@ -97,115 +99,130 @@ CURES = (
         },
     ),
     Cure(
+        "errors heeded",
+        "An error of ATen's is ignored, so `x[mask] = values` does nothing if there are too few or too many values.",
+        patches=dict.fromkeys((hooks.WRITE_INDEX_PUT, hooks.WRITE_SCATTER), aten_calls.heed_errors),
+    ),
+    Cure(
+        "no patterns",
         "Patterns match too much: a softmax over any axis, between products of any layout, is taken for attention.",
         settings={"pattern_matcher": False},
         patches={hooks.LOAD_PATTERNS: _nothing},
     ),
     Cure(
+        "no constant folding",
         "Folding constants turns `x * 0` into 0, even where x is NaN or infinite.",
         settings={"joint_graph_constant_folding": False},
     ),
     Cure(
+        "copies kept",
         "A copy is dropped although its source is then overwritten, as when two buffers are swapped.",
         patches={hooks.DROP_COPIES: writes.drop_copies_unless_strided},
         passes=[writes.read_before_writing],
     ),
     Cure(
+        "sound writes in place",
         "A write is made in place while the old values are still needed, as in `x[1:] = x[:-1].clone()`.",
         patches={hooks.WRITE_IN_PLACE: writes.write_in_place_where_sound},
     ),
     Cure(
+        "views kept",
         "A view with gaps or overlaps is saved as a dense copy, and the backward reads that by the view's strides.",
         passes=[layouts.keep_views_among_results],
     ),
     Cure(
-        "A reduction that is tiled over two axes stores past the end of its result, which can abort the process.",
+        "reductions over one axis",
+        "A reduction that is tiled over two axes stores past its result, and in 16 bits is wrong even in full tiles.",
         patches={hooks.CHOOSE_VECTOR_AXES: _one_axis_in_reductions},
     ),
     Cure(
+        "even splits",
         "A loop that is split in two loses its remainder, as in `x.repeat_interleave(9)[:50] * y`.",
         patches={hooks.SPLIT_LOOP: _split_only_evenly},
     ),
     Cure(
+        "cascades",
         "A sum over a free axis adds its terms one by one however many they are, and loses digits.",
-        patches={hooks.SUMS_IN_CASCADES: _cascade_if_it_may_be_long},
+        patches={hooks.SUMS_IN_CASCADES: sums.cascade_if_free, hooks.WRITE_KERNEL: sums.with_our_cascade},
     ),
     Cure(
+        "signed zeros in clamps",
+        "A clamp at 0 turns -0.0 into 0.0, and so does a ReLU6.",
+        patches={hooks.LOWER: _limit_first},
+    ),
+    Cure(
+        "casts kept",
         "A cast of what is computed from `arange` is dropped, as in `arange(n).bool().long()`.",
         patches={hooks.CAST_FORMULA: _fold_no_cast},
     ),
     Cure(
+        "floats not folded",
         "Constants are added and multiplied in float64, whatever their dtype.",
         patches={hooks.COMBINE_FORMULAS: _fold_no_floats},
     ),
     Cure(
+        "lanes in 64 bits",
         "The steps between the lanes of a vector overflow 32 bits, as in `arange(n) * 1_500_000_000`.",
         patches={hooks.COUNT_IN_LANES: _step_in_64_bits},
     ),
     Cure(
+        "positive dividends",
         "An index is simplified into the remainder of a negative number, and reads before the start of its tensor.",
         patches={hooks.SIMPLIFY_REMAINDER: _keep_dividend_positive},
     ),
     Cure(
+        "ordered sizes",
         "A build fails where it must compare two free sizes, as for the gradient of `x.flatten()[::2]`.",
         patches={hooks.SMALLER_SIZE: _assume_the_order},
     ),
     Cure(
+        "running mean",
         "The mean of a constant row is rounded, and a norm magnifies what that leaves of the row.",
         patches={hooks.VARIANCE_IN_TWO_PASSES: _nothing},
     ),
     Cure(
+        "no warnings",
         "Inductor warns of complex numbers and of calls by name, and the user can change neither.",
         patches={hooks.WARN_OF_COMPLEX: _nothing, hooks.WARN_OF_CALL_BY_NAME: _nothing},
     ),
 )
 
 
-class Caution(NamedTuple):
-    """What a build gives up, on top of the cautions before it, after a library has failed its check."""
-
-    name: str
-    cure: Cure
-
-
 CAUTIONS = (
-    Caution("none", Cure("")),
-    Caution(
+    Cure("none", ""),
+    Cure(
         "no rewrites",
-        Cure(
-            "A rewrite of the graph or of its loops is at fault.",
-            settings={
-                "layout_optimization": False,
-                "constant_and_index_propagation": False,
-                "inplace_buffers": False,
-                "max_fusion_size": 1,
-                "max_autotune": False,
-            },
-            patches={
-                hooks.MAKE_CONSTANT: _plain_constant,
-                hooks.DROP_COPIES: _nothing,
-                hooks.WRITE_IN_PLACE: _nothing,
-                hooks.CHOOSE_VECTOR_AXES: lambda original, *args: original(*args)[-1:],
-            },
-        ),
+        "A rewrite of the graph or of its loops is at fault.",
+        settings={
+            "layout_optimization": False,
+            "constant_and_index_propagation": False,
+            "inplace_buffers": False,
+            "max_fusion_size": 1,
+            "max_autotune": False,
+        },
+        patches={
+            hooks.MAKE_CONSTANT: _plain_constant,
+            hooks.DROP_COPIES: _nothing,
+            hooks.WRITE_IN_PLACE: _nothing,
+            hooks.CHOOSE_VECTOR_AXES: lambda original, *args: original(*args)[-1:],
+        },
     ),
-    Caution(
+    Cure(
         "ATen's kernels",
-        Cure(
-            "The code for a trusted operator is at fault.",
-            patches={
-                **_aten_unless(lambda operator, args, kwargs: trusted.is_structure(operator, args)),
-                hooks.CHOOSE_VECTOR_AXES: lambda original, *args: [],
-            },
-        ),
+        "The code for a trusted operator is at fault.",
+        patches={
+            **_aten_unless(lambda operator, args, kwargs: trusted.is_structure(operator, args)),
+            hooks.CHOOSE_VECTOR_AXES: lambda original, *args: [],
+        },
     ),
 )
+"""What a build gives up, on top of the cautions before it, after a library has failed its check."""
 
 
 @contextlib.contextmanager
 def applied(site: Site, level: int) -> Iterator[Site]:
     """Builds in here, at the site that this gives, have every cure and the cautions up to `CAUTIONS[level]`."""
-    cures = [*CURES, *(caution.cure for caution in CAUTIONS[: level + 1])]
+    cures = [*CURES, *CAUTIONS[: level + 1]]
     with hooks.replaced({hook: new for cure in cures for hook, new in cure.patches.items()}):
         yield site._replace(
             settings={**site.settings, **{name: value for cure in cures for name, value in cure.settings.items()}},

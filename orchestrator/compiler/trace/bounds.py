@@ -58,12 +58,28 @@ def _view_within_memory(given: _Arguments) -> None:
         int(length)
 
 
+def _operands_of_put_match(given: _Arguments) -> None:
+    _masks_match_axes(given)
+    if not any(map(_is_mask, given["indices"])):  # With a mask, the library calls ATen, which counts for itself.
+        _values_fit(given["values"].shape, aten.index.Tensor(given["self"], given["indices"]).shape)
+
+
+def _values_fit(shape: torch.Size, places: torch.Size) -> None:
+    """Generated code would pass over the values that are too many, and read past the end where they are too few."""
+    pairs = zip(reversed(shape), reversed(places), strict=False)
+    if not all(statically_known_true(size == 1) or size == wanted or size == 1 for size, wanted in pairs):
+        raise RuntimeError("shape mismatch: the values cannot be broadcast to the result of the indexing")
+
+
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
 def _masks_match_axes(given: _Arguments) -> None:
     """Torch compares a mask with the axes that it covers only when both are real."""
     shape, axis = given["self"].shape, 0
     for index in given["indices"]:
-        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-        covered = index.shape if is_mask else shape[axis : axis + 1]
+        covered = index.shape if _is_mask(index) else shape[axis : axis + 1]
         if any(mine != its for mine, its in zip(covered, shape[axis:], strict=False)):
             raise IndexError("the shape of a mask does not match that of the tensor which it indexes")
         axis += len(covered)
@@ -92,7 +108,7 @@ _COMPARISONS: dict[Any, Callable[[_Arguments], None]] = {
     aten._scaled_dot_product_cudnn_attention: _lengths_for_cudnn,
     aten.select: _index_within_axis,
     **dict.fromkeys((aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter), _view_within_memory),
-    **dict.fromkeys((aten.index_put, aten.index_put_, aten._index_put_impl_), _masks_match_axes),
+    **dict.fromkeys((aten.index_put, aten.index_put_, aten._index_put_impl_), _operands_of_put_match),
     aten.slice: _ends_of_slice,
     **dict.fromkeys((aten.diagonal, aten.diagonal_copy, aten.diagonal_scatter), _end_of_diagonal),
 }

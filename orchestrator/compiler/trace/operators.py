@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 _MOST_UNROLLED_TERMS = 8
+_BATCH_NORMS = (
+    aten.native_batch_norm,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_no_training,
+)
 
 
 def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -48,6 +53,8 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
     if operator is aten.cat.default and sum(not statically_known_true(part.numel() == 0) for part in args[0]) == 1:
         # Inductor drops such a cat, and with it the layout that later views rely on.
         return tracer.emit(aten.clone.default, result, memory_format=tracing.suggest_memory_format(result))
+    if family in _BATCH_NORMS and args[0].is_cpu:
+        return _laid_out_like_a_batch_norm(tracer, result[0], args[0]), *result[1:]
     if _is_short_sum(operator, args, result):
         return tracer.emit(aten.add.Tensor, result, 0.0)
     return result
@@ -71,6 +78,18 @@ def _hardtanh_gradient(tracer: "Tracer", gradient: Tensor, values: Tensor, *limi
     """
     within = tracer.emit(aten.hardtanh_backward.default, gradient, values, *limits)
     return tracer.emit(aten.hardtanh_backward.default, within, tracer.emit(aten.clamp.default, values, 0, 0), -1, 1)
+
+
+def _laid_out_like_a_batch_norm(tracer: "Tracer", result: Tensor, given: Tensor) -> Any:
+    """ATen's result is contiguous or channels-last, so it can be viewed. A fake one keeps any order of the axes."""
+    memory_format = tracing.suggest_memory_format(given)
+    wanted = torch.empty_like(result, memory_format=memory_format).stride()
+    if all(
+        statically_known_true(size == 1) or statically_known_true(stride == other)
+        for size, stride, other in zip(result.shape, result.stride(), wanted, strict=True)
+    ):
+        return result
+    return tracer.emit(aten.clone.default, result, memory_format=memory_format)
 
 
 def _is_short_sum(operator: Any, args: list[Any], result: Any) -> bool:
