@@ -82,8 +82,8 @@ class Executable:
         results = self.run("forward", tensors) if self._libraries else []
         if self._assertion and not waits:
             cuda.assert_later(results[self._output_count - 1] == 0, self._assertion)
-        elif self._faults and (code := int(results[self._output_count - 1])):
-            message = self._faults[code - 1]
+        elif self._faults and (code := results[self._output_count - 1].item()):
+            message = self._faults[int(code) - 1]
             raise (IndexOutOfRange if message.startswith("index") else RunError)(message)
         if self.mutated:
             torch.autograd.graph.increment_version([tensors[index] for index in self.mutated])

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from ..compat import private
 from ..errors import Unsupported, UnsupportedMode, UsageError
 from . import layouts, loose, tree
 
+AnyBuilder = TypeVar("AnyBuilder", bound=tree.Builder)
 Dynamic = Mapping[str, Mapping[int, str]]
 Shape = list[int | str]
 """A size, or the expression of a free one, for each axis."""
@@ -172,19 +173,21 @@ class Call:
 
     def rebuild(self, inputs: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], list[Any]]:
         """Fresh arguments around other inputs."""
-        return build_with(self.builder(inputs), self.outline)
+        return build_with(self.builder(tree.Builder, inputs), self.outline)
 
-    def builder(self, inputs: Sequence[Tensor], stand_ins: Sequence[Any] = ()) -> tree.Builder:
-        """What builds those. The loose arguments are as given, unless there are `stand_ins` for them."""
+    def builder(
+        self, kind: Callable[..., AnyBuilder], inputs: Sequence[Tensor], stand_ins: Sequence[Any] = ()
+    ) -> AnyBuilder:
+        """One of that kind for these arguments. The loose ones are as given, unless there are `stand_ins` for them."""
 
         def build_loose(builder: tree.Builder, outline: loose.Loose) -> Any:
-            value = (stand_ins or self.leaves.values)[outline.position]
+            value = (stand_ins or self.leaves.loose)[outline.position]
             if outline.role == loose.UNREAD:
                 builder.boxes.append(value)
             return value
 
         tensors = [tensor for _, tensor in sorted(zip(self.order, inputs, strict=True))]
-        return tree.Builder(tensors, loose=build_loose)
+        return kind(tensors, loose=build_loose)
 
     def free_shapes(self, *dynamic: Dynamic) -> list[Shape]:
         """The shapes, with a symbol for each label in `dynamic`. A name stands for every tensor inside it."""

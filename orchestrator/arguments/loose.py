@@ -43,11 +43,11 @@ class Loose(NamedTuple):
 class LooseLeaves(tree.Leaves):
     """Once `finish` has been called, the carriers follow the other tensors. An unread argument counts as a box."""
 
-    __slots__ = ("_position", "_roles", "carriers", "numbers", "values")
+    __slots__ = ("_position", "_roles", "carriers", "loose", "numbers")
 
     def __init__(self, places: Places) -> None:
         super().__init__()
-        self.values: list[Any] = []
+        self.loose: list[Any] = []
         self.numbers: list[float] = []
         """Those that conditions name after the free sizes: all but the carried ints, which are free sizes."""
         self._roles, self._position = dict(places), -1
@@ -70,7 +70,8 @@ class LooseLeaves(tree.Leaves):
         else:
             return super().outline(value)
         self.values.append(value)
-        return Loose(tree.LOOSE, kind, role, len(self.values) - 1, role == CARRIED and kind is int and value < 0)
+        self.loose.append(value)
+        return Loose(tree.LOOSE, kind, role, len(self.loose) - 1, role == CARRIED and kind is int and value < 0)
 
     def finish(self) -> None:
         self.tensors += self.carriers

@@ -72,12 +72,14 @@ def _are_alike(first: Any, second: Any) -> bool:
 class Leaves:
     """Collects the distinct tensors and boxes of the values that it outlines."""
 
-    __slots__ = ("_indices", "_size_text", "boxes", "tensors")
+    __slots__ = ("_indices", "_size_text", "boxes", "tensors", "values")
     numbers: Sequence[float] = ()
     """The loose ones, on which a binding has conditions."""
 
     def __init__(self, boxes: Sequence[Any] = (), size_text: Callable[[Any], str] = str) -> None:
         self.tensors: list[Tensor] = []
+        self.values: list[Any] = []
+        """All else that it has met, with the keys of dicts, in order."""
         self.boxes = [*boxes]
         self._indices = {id(box): index for index, box in enumerate(boxes)} if boxes else {}
         self._size_text = size_text
@@ -88,6 +90,7 @@ class Leaves:
             if index == len(self.tensors):
                 self.tensors.append(value)
             return index
+        self.values.append(value)
         kind: Any = type(value)
         if kind in _CONSTANTS:
             return VALUE, kind, value
@@ -114,6 +117,7 @@ class Leaves:
 
     def outline_box(self, box: Any) -> Outline:
         keys, items, attributes = contents(box)
+        self.values += keys
         if keys and {*map(type, keys)} != {str}:
             keys = _Keys(keys)
         inside = self.outline
@@ -126,21 +130,19 @@ class Builder:
     `size` is given the expression of a free size, and `loose` the builder and the outline of a loose argument.
     """
 
-    __slots__ = ("_loose", "_size", "_tensors", "boxes", "tuples")
+    __slots__ = ("_loose", "_size", "_tensors", "boxes")
 
     def __init__(
         self, tensors: Sequence[Any], boxes: Sequence[Any] = (), size: Callable[[str], Any] = str, loose: Any = None
     ) -> None:
         self.boxes = [*boxes]
-        self.tuples: list[tuple[Any, ...]] = []
-        """Those that it has built."""
         self._tensors = tensors
         self._size, self._loose = size, loose
 
     def build(self, outline: Outline) -> Any:
         if type(outline) is int:
             return self._tensors[outline]
-        tag, detail = outline[:2]
+        tag, detail = outline[0], outline[1]
         if tag == VALUE:
             if detail is float or detail is complex:
                 return outline[3] if outline[3:] else detail(outline[2])
@@ -149,12 +151,11 @@ class Builder:
             items = [*map(self.build, outline[2])]
             # A class of Python's may have a constructor of its own, and a native one must use its own.
             is_native = detail.__module__ in ("builtins", "torch", "torch.return_types")
-            self.tuples.append(detail(items) if is_native else tuple.__new__(detail, items))
-            return self.tuples[-1]
+            return detail(items) if is_native else tuple.__new__(detail, items)
         if tag == BOX:
             box = _base(detail).__new__(detail)
             self.boxes.append(box)
-            self.fill(box, outline)
+            self.put(box, outline)
             return box
         if tag == AGAIN:
             return self.boxes[detail]
@@ -164,25 +165,32 @@ class Builder:
 
     def fill(self, box: Any, outline: Outline) -> None:
         """Make `box` hold what the outline says, past any `__setattr__` or `__setitem__` of its class."""
-        _, kind, keys, items, names, attributes = outline
-        base, slots = _base(kind), _slots(kind) or ()
-        if base is list:
-            list.__setitem__(box, slice(None), [*map(self.build, items)])
-        elif issubclass(base, dict):
+        base = _base(outline[1])
+        if issubclass(base, (list, dict)):
             base.clear(box)
-            for key, item in zip(keys, items, strict=True):
-                base.__setitem__(box, key, self.build(item))
-        namespace = getattr(box, "__dict__", {})
-        if namespace is not box:
+        if (namespace := getattr(box, "__dict__", box)) is not box:
             namespace.clear()
-        for name in slots:
-            if name not in names and hasattr(box, name):
+        for name in _slots(outline[1]) or ():
+            if hasattr(box, name):
                 object.__delattr__(box, name)
-        for name, attribute in zip(names, attributes, strict=True):
-            if name in slots or name == "__dict__":
-                object.__setattr__(box, name, self.build(attribute))
-            else:
-                namespace[name] = self.build(attribute)
+        self.put(box, outline)
+
+    def put(self, box: Any, outline: Outline) -> None:
+        """The same for a box that is empty."""
+        _, kind, keys, items, names, attributes = outline
+        if keys:
+            put_item = _base(kind).__setitem__
+            for at, key in enumerate(keys):
+                put_item(box, key, self.build(items[at]))
+        elif items:
+            list.extend(box, [*map(self.build, items)])
+        if names:
+            slots, namespace = _slots(kind) or (), getattr(box, "__dict__", {})
+            for at, name in enumerate(names):
+                if name in slots or name == "__dict__":
+                    object.__setattr__(box, name, self.build(attributes[at]))
+                else:
+                    namespace[name] = self.build(attributes[at])
 
 
 def contents(box: Any) -> tuple[tuple[Any, ...], Sequence[Any], dict[str, Any]]:

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..arguments import tree
 from ..arguments.call import build_with
+from ..arguments.identities import Copier, Identities
 from ..compat import attention, compiling, encoders, private, purity
 from ..errors import Obstacle
 from ..guards import natives
@@ -54,6 +55,7 @@ class DryRun(NamedTuple):
     writes: list[Write]
     """The constants that the forward assigns, such as a table that it builds on first use."""
     read_in_backward: Notes
+    identities: Identities
     reach_after_writes: Reach | None = None
     """What a second call reads, which does the same."""
 
@@ -94,11 +96,13 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         raise Halt(
             None, f"it is given an object of type {type(found).__name__}, whose state or effects no guard can see"
         )
-    builder = forward.call.builder(interceptor.inputs, interceptor.stand_ins)
-    args, kwargs, boxes = build_with(builder, forward.call.outline)
+    copier = forward.call.builder(Copier, interceptor.inputs, interceptor.stand_ins)
+    args, kwargs, boxes = build_with(copier, forward.call.outline)
     before = [_identities(box) for box in boxes]
     barrier, modes = Barrier(reach, interceptor.is_constant, bool(interceptor.stand_ins)), private.modes()
-    barrier.copied_tuples = {*map(id, filter(len, builder.tuples))}  # There is no copy of the empty one.
+    barrier.copies = {identity: copier.values[at] for identity, at in copier.copies.items()}
+    inputs = zip(interceptor.inputs, forward.call.inputs, strict=True)
+    barrier.parameters = {id(stand_in) for stand_in, given in inputs if type(given) is nn.Parameter}
     classes = [*map(type, boxes)]
     try:
         with barrier.following(), interceptor:
@@ -112,7 +116,7 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         if [*map(type, boxes)] != classes:
             raise Halt(None, "it changes the class of an argument, which an executable cannot repeat")
         _require_same_settings(reach, context, modes)
-        leaves = _Results(boxes, interceptor)
+        leaves = _Results(boxes, interceptor, {} if forward.update else copier.copies)  # A step splits its arguments.
         changed = [index for index, box in enumerate(boxes) if _identities(box) != before[index]]
         updates = [(index, leaves.outline_box(boxes[index])) for index in changed]
         outline = leaves.outline(result)
@@ -125,6 +129,7 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
             raise barrier.halt from None
         raise
     finally:
+        barrier.copies = {}  # They may hold stand-ins, and the interceptor keeps the barrier.
         barrier.release_buffers()
         writes = barrier.writes()
         to_undo += writes
@@ -133,7 +138,9 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         raise Halt(None, f"it keeps a computed tensor in the cache of `{polluted}`, which an executable cannot repeat")
     reach.finish()
     writes = [write for write in writes if write.changes_anything()]
-    return DryRun(interceptor, reach, outline, updates, assignments, writes, barrier.read_in_backward)
+    return DryRun(
+        interceptor, reach, outline, updates, assignments, writes, barrier.read_in_backward, leaves.identities
+    )
 
 
 def _require_same_settings(reach: Reach, context: contextvars.Context, modes: Any) -> None:
@@ -158,11 +165,26 @@ def _clear_polluted_caches(reach: Reach, interceptor: Interceptor) -> str | None
 class _Results(tree.Leaves):
     """Each call makes its result anew from the outline, so the outline may keep only what was there before."""
 
-    def __init__(self, boxes: list[Any], interceptor: Interceptor) -> None:
+    def __init__(self, boxes: list[Any], interceptor: Interceptor, copies: dict[int, int]) -> None:
         super().__init__(boxes, interceptor.size_text)
         self._seen, self._has_stand_ins = interceptor.reach.seen, bool(interceptor.stand_ins)
+        self.identities = Identities({}, {}, {})
+        self._copies = copies
+        self._first: dict[int, int] = {}  # By the id of a tuple or a free number, that of its first outline.
 
     def outline(self, value: Any) -> tree.Outline:
+        outline = self._outline(value)
+        if type(outline) is int:
+            return outline
+        if id(value) in self._copies:
+            self.identities.given[id(outline)] = self._copies[id(value)]
+        elif (outline[0] == tree.TUPLE and id(value) in self._seen) or _is_a_rebuilt_constant(value):
+            self.identities.held[id(outline)] = value
+        elif outline[0] in (tree.TUPLE, tree.SIZE) and self._first.setdefault(id(value), id(outline)) != id(outline):
+            self.identities.repeated[id(outline)] = self._first[id(value)]
+        return outline
+
+    def _outline(self, value: Any) -> tree.Outline:
         if self._has_stand_ins:
             from .stand_ins import FreeFloat, Unread
 
@@ -181,6 +203,8 @@ class _Results(tree.Leaves):
     def outline_box(self, box: Any) -> tree.Outline:
         outline = super().outline_box(box)
         for key in outline[2]:
+            if id(key) in self._copies:
+                self.identities.given[id(key)] = self._copies[id(key)]
             if not self._can_be_kept(key):
                 raise Halt(None, f"it returns a new {type(key).__name__} as a key, which an executable cannot make")
         return outline
@@ -189,6 +213,11 @@ class _Results(tree.Leaves):
         if isinstance(key, tuple):
             return all(map(self._can_be_kept, key))
         return type(key) in natives.ATOMS or id(key) in self._seen or isinstance(key, (type, enum.Enum, np.generic))
+
+
+def _is_a_rebuilt_constant(value: Any) -> bool:
+    """An outline would give a copy of these, and they may be the model's own."""
+    return type(value) in (float, complex) or (type(value) is torch.Size and {*map(type, value)} <= {int})
 
 
 def _identities(box: Any) -> tuple[Any, ...]:

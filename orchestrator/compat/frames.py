@@ -2,8 +2,7 @@
 
 import abc
 import collections
-import functools
-import inspect
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -12,12 +11,13 @@ from typing import Any
 
 ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
 """The table behind `os.environ`."""
-READS_A_SIGNATURE = inspect._signature_from_function.__code__  # type: ignore[attr-defined]
-"""Every way that `inspect` has to a function's parameters ends here, with the function as the second argument."""
 READS_A_VARIABLE = type(os.environ).__getitem__.__code__
 READS_ALL_VARIABLES = (type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__)
 NAMED_TUPLE_NAMES = collections.namedtuple("Pair", "first").__new__.__code__.co_names
 """Those in a named tuple's constructor, which is generated, and so has no file that tells whose code it is."""
+LAZY_ANNOTATIONS = ("__annotate__",) if sys.version_info >= (3, 14) else ()
+"""The field that computes a function's annotations once they are asked for."""
+ANNOTATIONS_IN_A_CLASS = ("__annotations__", "__annotations_cache__", "__annotate__", "__annotate_func__")
 
 # Python 3.11 runs all code slowly while there is a trace function. Later releases do not, and instead rewrite every
 # running function each time that one is set, so there it is quicker to leave it on.
@@ -55,12 +55,17 @@ def refresh_variables(frame: FrameType) -> None:
         frame.f_locals  # noqa: B018
 
 
-def registrations(kinds: tuple[type, ...]) -> list[int]:
-    """How many classes have been registered with each of these abstract ones."""
-    return _registrations(kinds, abc.get_cache_token())
+def annotations_of(owner: Any) -> dict[str, Any] | None:
+    """Those of a function or a class. Python makes the dict when it is first asked for, and until then this is None."""
+    if not issubclass(type(owner), type):
+        others = {id(owner.__globals__), id(owner.__builtins__), id(vars(owner)), id(owner.__kwdefaults__)}
+        held = [each for each in gc.get_referents(owner) if id(each) not in others]
+    else:
+        held = [*map(vars(owner).get, ANNOTATIONS_IN_A_CLASS)]
+    return next((each for each in held if type(each) is dict), None)
 
 
-@functools.lru_cache(maxsize=64)
-def _registrations(kinds: tuple[type, ...], token: object) -> list[int]:
-    """Python changes the token at each registration, so a call seldom has to count."""
-    return [len(abc._get_dump(kind)[0]) for kind in kinds]  # type: ignore[attr-defined]
+def refused_by(kind: type) -> list[Any]:
+    """Weak references to the classes found to be no subclass of an abstract one since the last registration."""
+    _, _, refused, token = abc._get_dump(kind)  # type: ignore[attr-defined]
+    return [*refused] if token == abc.get_cache_token() else []

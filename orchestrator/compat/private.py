@@ -21,8 +21,6 @@ with essential():
     without_autocast = torch._C._DisableAutocast
     forward_grad_is_on = torch._C._is_fwd_grad_enabled
     function_mode_count = torch._C._len_torch_function_stack
-    # Changes whenever a dict does. Python keeps this itself only before 3.12.
-    dict_version: Any = _guards.dict_version if sys.version_info < (3, 12) else None
     Operator = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
     _aoti: Any = torch._C._aoti
     _TensorGuards = _guards.TensorGuards

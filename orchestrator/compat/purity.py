@@ -45,6 +45,8 @@ FOLLOWED_CODE = (
     *(each.__code__ for each in vars(torch.__future__).values() if hasattr(each, "__code__")),
 )
 """Their files are trusted or skipped, but no step shows what these do."""
+MAKES_A_MODULE = nn.Module.__init__.__code__
+"""A slice of a ModuleList runs this, which has the names of all the tables as strings and reads none."""
 ASKS_FOR_A_TYPE = torch.utils._pytree._get_node_type.__code__
 """Torch's pytree is not followed, but tells a container from anything else here."""
 BUFFER_TABLE = "_buffers"
@@ -101,10 +103,10 @@ VALUE_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format, tor
 LEGACY_TYPE_NAMES = frozenset(kind.__name__ for kind in torch._tensor_classes)
 """Such as `FloatTensor`."""
 ATTENTION_SWITCHES: tuple[Callable[[], bool], ...] = (
-    torch.backends.cuda.flash_sdp_enabled,
-    torch.backends.cuda.mem_efficient_sdp_enabled,
-    torch.backends.cuda.math_sdp_enabled,
-    torch.backends.cuda.cudnn_sdp_enabled,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
 )
 """They govern the CPU too."""
 

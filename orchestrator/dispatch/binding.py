@@ -12,6 +12,7 @@ from ..acquire.executable import Executable, Recompute
 from ..acquire.lookup import Match
 from ..arguments import layouts, tree
 from ..arguments.call import Call, Shape, sizes_in
+from ..arguments.identities import Identities, Restorer
 from ..capture.calls import tensors_in
 from ..capture.dry_run import Assignment
 from ..capture.forward import Entry
@@ -35,6 +36,7 @@ class Plan(NamedTuple):
     updates: list[tuple[int, tree.Outline]]
     assignments: Sequence[Assignment] = ()
     writes: Sequence[Write] = ()
+    identities: Identities | None = None
 
 
 class Watch(NamedTuple):
@@ -142,7 +144,10 @@ class Binding:
         def size(expression: str) -> Any:
             return evaluate(expression, self._symbols([leaves.tensors[at] for at in self._order], leaves.numbers) or [])
 
-        builder = tree.Builder(outputs, leaves.boxes, size)
+        identities = self.plan.identities
+        builder = (
+            Restorer(outputs, leaves, size, identities) if identities else tree.Builder(outputs, leaves.boxes, size)
+        )
         for index, outline in self.plan.updates:
             builder.fill(leaves.boxes[index], outline)
         return builder.build(self.plan.result)
@@ -180,6 +185,7 @@ def make_binding(executable: Executable, match: Match, known: Iterable[Snapshot]
         run.updates,
         assignments,
         run.writes,
+        run.identities if any(run.identities) else None,
     )
     binding = Binding(executable, call, plan, watch)
     binding.listing, binding.entry, binding.doubt = match.request.listing(), match.request.entry, match.recording.doubt

@@ -34,13 +34,10 @@ class BackwardReads:
             cells = self._reach.cells.get((id(frame.f_code), read.name), ())
             self._notes.fields += [(cell, "cell_contents", read_field(cell, "cell_contents")) for cell in cells]
         elif read.kind == "global":
-            self._note_slot(frame.f_globals, read.name)
+            self._notes.note_slot(frame.f_globals, read.name)
         elif not all(self._note_attribute(owner, read.name) for owner in values_of(read.of, frame)):
             return False
         return all(map(self._note_value, values_of(read, frame)))
-
-    def _note_slot(self, namespace: Any, name: str) -> None:
-        self._notes.slots[id(namespace), name] = (namespace, name, namespace.get(name))
 
     def _note_attribute(self, owner: Any, name: str) -> bool:
         if owner is CANNOT_TELL:
@@ -50,7 +47,7 @@ class BackwardReads:
             tables = [attributes[table] for table in private.OWNED_TABLES] if isinstance(owner, nn.Module) else []
             classes = [*map(vars, (owner if isinstance(owner, type) else type(owner)).__mro__)]
             for namespace in (attributes, *tables, *classes):
-                self._note_slot(namespace, name)
+                self._notes.note_slot(namespace, name)
             if not isinstance(owner, type) and any(type(each.get(name)) is MemberDescriptorType for each in classes):
                 self._notes.fields.append((owner, name, read_field(owner, name)))
         return True

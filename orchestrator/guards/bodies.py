@@ -21,7 +21,7 @@ def note_body(function: FunctionType, notes: Notes, noted: set[int]) -> str | No
     for owner in (namespace, TENSOR_METHODS, *([vars(torch)] if "torch" in names else [])):
         for name in sorted(owner.keys() & names):
             value = owner[name]
-            notes.slots.setdefault((id(owner), name), (owner, name, value))
+            notes.note_slot(owner, name)
             if isinstance(value, (FunctionType, functools.partial)) and not origins.is_torchs(value):
                 return name
             is_helper = type(value) is FunctionType and value.__globals__ is namespace

@@ -63,6 +63,12 @@ _ONLY_POPS = (
     "COPY_FREE_VARS",
 )
 _IS, _IS_A_CONSTANT = bytes([dis.opmap["IS_OP"]]), bytes([dis.opmap["LOAD_CONST"], dis.opmap["IS_OP"]])
+# Each with the bits of its argument that are no part of the name's index.
+_ON_GLOBALS = [
+    (dis.opmap[name], int(name == "LOAD_GLOBAL"))
+    for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+    if name in dis.opmap
+]
 _NO_WAY_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 
 
@@ -79,14 +85,36 @@ def _spellings_of_updates() -> list[bytes]:
 _UPDATE_BYTES = _spellings_of_updates()
 
 
+def strings_in(code: CodeType) -> list[str]:
+    constants = chain.from_iterable(each if type(each) is tuple else (each,) for each in code.co_consts)
+    return [constant for constant in constants if type(constant) is str]
+
+
 def mentioned(code: CodeType) -> set[str]:
     """Every global and attribute that it names, and its strings, which `getattr` may be given."""
-    constants = chain.from_iterable(each if type(each) is tuple else (each,) for each in code.co_consts)
-    strings = [constant for constant in constants if type(constant) is str]
-    if "attrgetter" in code.co_names or "format" in code.co_names or "format_map" in code.co_names:
-        # These follow a path such as "config.size".
-        strings += re.findall(r"\w+(?=\.\w)|(?<=\.)\w+", " ".join(strings))
+    strings = strings_in(code)
+    if "attrgetter" in code.co_names:
+        strings += ".".join(strings).split(".")
+    if "format" in code.co_names or "format_map" in code.co_names:
+        strings += paths_in(" ".join(strings))
     return {*code.co_names, *strings}
+
+
+def paths_in(template: str) -> list[str]:
+    """The attributes that a format string reads, as `config` and `scale` in "{0.config.scale:.2f}"."""
+    return [name for field in re.findall(r"\{([^{}:!]*)", template) for name in re.findall(r"\.(\w+)", field)]
+
+
+def globals_used(code: CodeType) -> set[str]:
+    """Those of its names that are globals, and not only attributes."""
+    operations, arguments, found = code.co_code[::2], code.co_code[1::2], set()
+    for operation, shift in _ON_GLOBALS:
+        at = operations.find(operation)
+        while at >= 0:
+            high = arguments[at - 1] << 8 if at and operations[at - 1] == dis.EXTENDED_ARG else 0
+            found.add(code.co_names[(high | arguments[at]) >> shift])
+            at = operations.find(operation, at + 1)
+    return found
 
 
 def has(code: CodeType, *operations: str) -> bool:
@@ -109,10 +137,6 @@ def may_compare_identities(code: CodeType) -> bool:
 
 def may_ask_for_a_class(code: CodeType) -> bool:
     return "__class__" in mentioned(code) or ("type" in code.co_names and "type" in globals_used(code))
-
-
-def has_a_template(code: CodeType) -> bool:
-    return any(type(constant) is str and "{" in constant for constant in code.co_consts)
 
 
 def may_tell_free_sizes(code: CodeType) -> bool:
@@ -149,10 +173,6 @@ def uses_by_line(code: CodeType) -> dict[int, list[Use]]:
         reads = [use.target for use in uses if use.action == "read" and use.target.kind != "variable"]
         uses += [Use("pass on", target) for target in reads if id(target) not in called]
     return dict(found)
-
-
-def globals_used(code: CodeType) -> set[str]:
-    return {use.target.name for uses in uses_by_line(code).values() for use in uses if use.target.kind == "global"}
 
 
 class _Reader:

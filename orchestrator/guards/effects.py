@@ -154,6 +154,8 @@ class Barrier(Tracker):
         return assigned
 
     def _is_repeatable(self, value: Any) -> bool:
+        if id(value) in self.copies:  # Each call would keep its own.
+            return False
         if isinstance(value, tuple):
             return all(map(self._is_repeatable, value))
         if type(value) in ATOMS or value is ABSENT:

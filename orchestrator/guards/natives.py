@@ -26,8 +26,19 @@ CONTAINERS = (dict, list, set, collections.deque, bytearray)
 CHANGEABLE = (*CONTAINERS, np.ndarray, np.flatiter)
 LOOKUPS = frozenset({"getattr", "vars", "__dict__", "__getattribute__", "__reduce_ex__"})
 """Code that names one of these can reach an attribute that it does not name."""
-UNGUARDED = frozenset({"__subclasses__", "setLevel", "addHandler", "removeHandler", "addFilter", "removeFilter"})
-"""These methods of the class `Logger`, of which every class has the first, read or change what no guard watches."""
+UNGUARDED = frozenset(
+    {
+        "__subclasses__",
+        "__globals__",
+        "__closure__",
+        "setLevel",
+        "addHandler",
+        "removeHandler",
+        "addFilter",
+        "removeFilter",
+    }
+)
+"""These attributes of classes, functions and loggers lead to what no guard watches, or change it."""
 PROBES = LOOKUPS | {"hasattr", "dir", "AttributeError"}
 """Code that names one of these can tell that an attribute is missing."""
 FORMATTERS = frozenset({"format", "format_map"})
@@ -67,7 +78,7 @@ _PURE_FUNCTIONS = {
         iter len locals max min next oct ord pow repr round setattr sorted sum vars __build_class__
     """,
     "_operator": """
-        abs add and_ concat contains countOf eq floordiv ge getitem gt index indexOf inv invert is_ is_not le
+        abs add and_ concat contains countOf eq floordiv ge getitem gt index indexOf inv invert le
         length_hint lshift lt matmul mod mul ne neg not_ or_ pos pow rshift sub truediv truth xor
     """,
     "_bisect": "bisect_left bisect_right",
@@ -193,8 +204,3 @@ def is_pure_unfollowed(function: Any) -> bool:
 
 def is_torchs_class(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "torch"
-
-
-def paths_in(template: str) -> list[str]:
-    """The attributes that a format string reads, as `config` and `scale` in "{0.config.scale:.2f}"."""
-    return [name for field in re.findall(r"\{([^{}:!]*)", template) for name in re.findall(r"\.(\w+)", field)]

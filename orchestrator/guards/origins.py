@@ -53,13 +53,8 @@ def is_users(code: CodeType) -> bool:
 
 
 def is_installed(code: CodeType) -> bool:
-    """Whether it is a package's code, and not that of the user's own program."""
+    """Whether it is a package's code, and not that of the user's own program. Only messages care."""
     return not is_users(code) or "-packages/" in code.co_filename
-
-
-def is_installed_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    return module is not None and "-packages/" in str(vars(module).get("__file__"))
 
 
 def is_torchs(function: Any) -> bool:

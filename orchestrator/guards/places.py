@@ -6,7 +6,6 @@ import inspect
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from itertools import product
 from types import FrameType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -15,14 +14,16 @@ from torch import Tensor, nn
 
 from ..compat import private, purity
 from . import bytecode, natives
-from .bytecode import Expression, Use
+from .bytecode import Expression
 from .snapshot import ABSENT, read_field
 
 CANNOT_TELL: Any = object()
 """Stands for a value that only running the code would give."""
+NEW: Any = object()
+"""Stands for what the line itself makes, which is not shared, though what it holds may be."""
 
-_NEW = object()  # It stands for what the line itself makes, which is not shared, though what it holds may be.
 _SIMPLE_KEYS = (str, int, bool, type(None))
+_MAY_HAVE_AN_OUT = (np.ufunc, type(np.clip))
 _COPIERS = ("list", "dict", "set", "sorted", "tuple")
 
 
@@ -44,7 +45,7 @@ def values_of(expression: Expression | None, frame: FrameType) -> list[Any]:
         case Expression("call", _, of, arguments):
             assert of
             return _results(of, arguments, frame)
-    return [_NEW if expression.kind == "new" else CANNOT_TELL]
+    return [NEW if expression.kind == "new" else CANNOT_TELL]
 
 
 def own_attributes(owner: Any) -> dict[str, Any]:
@@ -117,13 +118,13 @@ def _results(callee: Expression, arguments: tuple[Expression, ...], frame: Frame
         case Expression("global", "vars") if arguments:
             return [*map(own_attributes, values_of(arguments[0], frame))]
         case Expression("global", name) if name in _COPIERS and name not in frame.f_globals:
-            return [_NEW]
+            return [NEW]
         case Expression("global", "type") if len(arguments) == 1:
             return [_attribute(value, "__class__") for value in values_of(arguments[0], frame)]
         case Expression("global", "getattr") if len(arguments) == 2 and arguments[1].kind == "constant":
             return values_of(Expression("attribute", arguments[1].name, arguments[0]), frame)
     if (called := values_of(callee, frame)) and all(issubclass(type(each), nn.Module) for each in called):
-        return [_NEW]
+        return [NEW]
     if callee.kind != "attribute":
         return [CANNOT_TELL]
     defaults = [value for argument in arguments[1:] for value in values_of(argument, frame)]
@@ -136,12 +137,12 @@ def _method_results(owner: Any, name: str, defaults: list[Any]) -> list[Any]:
         return [owner]
     if (
         kind is str
-        or (owner is _NEW and hasattr(Tensor, name))
+        or (owner is NEW and hasattr(Tensor, name))
         or (issubclass(kind, ModuleType) and owner.__name__.partition(".")[0] == "torch")
     ):
-        return [_NEW]
+        return [NEW]
     if kind is dict and name in ("get", "setdefault", "pop", "copy"):
-        return [_NEW] if name == "copy" else [*owner.values(), *defaults]
+        return [NEW] if name == "copy" else [*owner.values(), *defaults]
     return [CANNOT_TELL]
 
 
@@ -152,32 +153,22 @@ def written_by_numpy(call: Expression, frame: FrameType) -> tuple[Expression, ..
         return call.arguments
     if call.of.kind == "attribute" and call.of.name == "at":
         return call.arguments[:1]
-    if call.of.kind == "attribute" and any(type(each) is np.ndarray for each in values_of(call.of.of, frame)):
+    if call.of.kind == "attribute" and np.ndarray in map(type, values_of(call.of.of, frame)):
         return call.arguments[1:]  # As in `array.cumsum(0, None, array)`.
-    places = [place for each in values_of(call.of, frame) if (place := _place_of_out(each)) is not None]
+    functions = [each for each in values_of(call.of, frame) if type(each) in _MAY_HAVE_AN_OUT]
+    places = [place for place in map(_place_of_out, functions) if place is not None]
     return call.arguments[min(places) :] if places else ()
 
 
+@functools.lru_cache(maxsize=256)
 def _place_of_out(function: Any) -> int | None:
     if type(function) is np.ufunc:
         return function.nin
-    if type(function) is not type(np.clip):  # All of NumPy's other functions that have an `out` are of this type.
-        return None
     try:
         names = [*inspect.signature(function).parameters]
     except ValueError:  # In older releases, `dot` and `concatenate` have no signature.
         return 2
     return names.index("out") if "out" in names else None
-
-
-def told_apart(use: Use, frame: FrameType) -> list[Any]:
-    """The values whose identity or exact type this use may ask for."""
-    target, type_function = use.target, Expression("global", "type")
-    if use.action == "identify":
-        return values_of(target, frame)
-    if use.action == "call" and target.of == type_function:
-        return [value for argument in target.arguments for value in values_of(argument, frame)]
-    return [CANNOT_TELL] if use.action == "pass on" and target == type_function else []
 
 
 def entry_of(target: Expression, owner: Any, frame: FrameType) -> tuple[dict[Any, Any] | None, list[Any]]:
@@ -209,14 +200,3 @@ def name_of(expression: Expression | None) -> str:
         expression = expression.of
     name = expression and expression.name
     return name if isinstance(name, str) and name not in natives.LOOKUPS else "an object"
-
-
-def may_identify(tuples: set[int], frame: FrameType) -> bool:
-    """Whether the present line may ask if one of these tuples, which are given by id, `is` another tuple."""
-    uses = bytecode.uses_by_line(frame.f_code).get(frame.f_lineno, ())
-    sides = [values_of(use.target, frame) for use in uses if use.action == "identify"]
-    return any(
-        (one is CANNOT_TELL or id(one) in tuples) and (other is CANNOT_TELL or issubclass(type(other), tuple))
-        for left, right in zip(sides[::2], sides[1::2], strict=False)
-        for one, other in (*product(left, right), *product(right, left))
-    )

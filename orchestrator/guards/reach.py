@@ -5,10 +5,11 @@ closure, and whatever the names in its code lead to in the objects seen so far. 
 `Snapshot` that guards later calls, or listed as opaque. A forward that uses anything opaque cannot be skipped.
 """
 
-import builtins
+import abc
 import contextvars
 import enum
 import functools
+import logging
 import operator
 import sys
 import weakref
@@ -33,11 +34,12 @@ from torch import Tensor, nn
 
 from ..arguments import tree
 from ..compat import frames, private, purity
-from . import bytecode, natives, origins
+from . import bytecode, introspection, natives, origins
 from .bodies import TENSOR_METHODS
+from .namespaces import Namespaces
 from .natives import ATOMS
 from .places import own_attributes, parts_of
-from .snapshot import Notes, read_field
+from .snapshot import Notes
 
 AN_ARGUMENT = "an argument"
 _MODULE_TABLES = (*private.OWNED_TABLES, *private.HOOK_TABLES)
@@ -74,18 +76,14 @@ class Reach:
         self.weak_keys: set[int] = set()
         """The ids of the objects that are keys of a weak dict or members of a weak set."""
         self.has_tensors_as_keys = self.opens_tensors = False
-        # The names in the user's own program. Packages ask for `__name__` and the like all over, for their messages.
-        self._asked: set[str] = set()
+        self._registrations = abc.get_cache_token()
         self._context = contextvars.copy_context()
         self._opened: set[int] = set()
         self._opaque_in: dict[int, Any] = {}
         self._waiting: dict[str | int, list[Any]] = defaultdict(list)  # By the name or code that will make them matter.
-        self._namespaces: list[Any] = []  # These are too large to note whole, so they are noted name by name.
-        self._namespace_names: set[str] = set()
-        self._namespace_sizes: list[int] = []
-        self._libraries: dict[str, list[ModuleType]] = defaultdict(list)  # By the name under which each is held.
+        self._namespaces = Namespaces(self.notes, self._hold)
         self.notes.classes[id(TENSOR_METHODS)] = TENSOR_METHODS
-        self._note_namespace(TENSOR_METHODS)
+        self._namespaces.watch(TENSOR_METHODS, self.names)
         self._hold(model, "the model")
         for argument in arguments:
             self._hold(argument, AN_ARGUMENT)
@@ -95,46 +93,22 @@ class Reach:
     def enter(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Note what `code` can read. Call this before it first runs."""
         self.entered[id(code)] = code
-        names = bytecode.mentioned(code)
+        names = {*code.co_names} if code is purity.MAKES_A_MODULE else bytecode.mentioned(code)
         self._mention(names)
         for function in self._waiting.pop(id(code), ()):
             self._note_function(function)
-        # To tell globals from attributes takes decoding. That pays only in a script, whose globals keep changing.
-        is_exact = not origins.is_installed(code)
-        if is_exact:
-            self._asked |= names
-        probes = is_exact and not natives.PROBES.isdisjoint(code.co_names)
-        for name in sorted(bytecode.globals_used(code)) if is_exact else code.co_names:
-            if name in namespace:
-                self._note_slot(namespace, name)
-                continue
-            if is_exact:
-                self.notes.slots[id(namespace), name] = (namespace, name, None)  # It may yet be defined.
-            if name in vars(builtins):
-                self._note_slot(vars(builtins), name)
-        for name in code.co_names if bytecode.has(code, "IMPORT_NAME") else ():
-            for module in (name, f"{namespace.get('__package__')}.{name}".rstrip(".")):
-                self._hold(sys.modules.get(module), name)
-        for name in sorted(self._libraries.keys() & {*names, *code.co_freevars, *code.co_varnames}):
-            for library in self._libraries[name][:]:
-                self._note_library(library, names, probes)
+        self._namespaces.enter(code, namespace, names)
 
     def _mention(self, names: set[str]) -> None:
         """Note what these names lead to, in all that has been seen so far and will be."""
         if new := names - self.names:
+            if "hasHandlers" in new:  # Logging's own code is not followed.
+                new.add("handlers")
             self.names |= new
-            held = new & self._names_in_namespaces()  # Few are, and to ask each namespace for all would be slow.
-            for owner in [owner for owner in self._namespaces if not owner.keys().isdisjoint(held)] if held else ():
-                for name in sorted(owner.keys() & new):
-                    self._note_slot(owner, name)
+            self._namespaces.mention(new)
             for name in sorted(filter(self._waiting.__contains__, new)):
                 for value in self._waiting.pop(name):
                     self._hold(value, name)
-
-    def _names_in_namespaces(self) -> set[str]:
-        if (sizes := [*map(len, self._namespaces)]) != self._namespace_sizes:  # An import may have added to one.
-            self._namespace_names, self._namespace_sizes = set().union(*self._namespaces), sizes
-        return self._namespace_names
 
     def hold_result(self, value: Any) -> None:
         """Note what an import or a cached function has just given. A tensor is known by the calls that made it."""
@@ -164,7 +138,7 @@ class Reach:
         if isinstance(owner, (type, ModuleType)):
             for namespace in map(vars, getattr(owner, "__mro__", (owner,))):
                 for name in [name for name in namespace if not name.startswith("__")]:
-                    self._note_slot(namespace, name)
+                    self._namespaces.note(namespace, name)
         elif not natives.is_machinery(owner.__class__):
             for name, value in [*own_attributes(owner).items()]:
                 if name not in _MODULE_INTERNALS:
@@ -180,10 +154,13 @@ class Reach:
         """Call this once the forward has ended."""
         for function in self.cached_functions.values():
             self.notes.note_cache(function)
-        self.notes.note_introspection(self.seen.values(), self._asked | self.fetched)
-        # A slice of a ModuleList makes a module, whose constructor has all these names as strings and reads none.
-        read = self._asked.union(*(code.co_names for code in self.entered.values()))
-        for name in sorted(read & _SIDE_TABLES):
+        self._visit_all(introspection.handed_out([*self.seen.values()], self.names))
+        introspection.note(self.seen.values(), self.notes)
+        # A registration erases Python's memory of what was asked, and `match` and `singledispatch` leave none.
+        matches = any(bytecode.has(code, "MATCH_SEQUENCE", "MATCH_MAPPING") for code in self.entered.values())
+        is_untold = matches or "get_cache_token" in self.names or self._registrations != abc.get_cache_token()
+        introspection.note_registrations(self.seen.values(), self.notes, is_untold)
+        for name in sorted(self.names & _SIDE_TABLES):
             for module in [value for value in self.seen.values() if issubclass(type(value), nn.Module)]:
                 self.notes.note_contents(module, name)
 
@@ -195,8 +172,8 @@ class Reach:
             self.opaque[name][id(value)] = found
         elif natives.works_on_any_object(value) and name not in natives.LOOKUPS | natives.WRITERS:
             self.opaque[name][id(value)] = value
-        elif issubclass(type(value), ModuleType) and origins.is_library(value) and value not in self._libraries[name]:
-            self._libraries[name].append(value)
+        elif issubclass(type(value), ModuleType) and origins.is_library(value):
+            self._namespaces.add_library(value, name)
 
     def _visit(self, value: Any) -> Any:
         """Gives what is opaque in `value`: itself, or something that it holds under no name. None if nothing is."""
@@ -216,6 +193,8 @@ class Reach:
         kind: Any = type(value)
         if value is frames.ENVIRONMENT:  # It is noted variable by variable, since programs set unrelated ones.
             return None
+        if value is sys.modules:  # It changes with each import, and leads everywhere.
+            return value
         if purity.is_switch(value) or (issubclass(kind, defaultdict) and value.default_factory):
             return value  # Even a read of a defaultdict may add to it.
         if issubclass(kind, Tensor):
@@ -228,7 +207,7 @@ class Reach:
             if value is torch.get_autocast_dtype:  # The modes have it only while autocast is on.
                 self.notes.readings += [(read, read()) for read in _AUTOCAST_DTYPES]
             if type(value.__self__) is str and value.__name__ in natives.FORMATTERS:
-                self.note_paths(natives.paths_in(value.__self__))
+                self.note_paths(bytecode.paths_in(value.__self__))
             return self._visit(natives.owner_of(value)) if natives.is_pure_function(value) else value
         elif issubclass(kind, type):
             self._note_class(value)
@@ -238,9 +217,12 @@ class Reach:
             namespace = vars(value)
             if not origins.is_library(value):
                 self.notes.classes[id(namespace)] = MappingProxyType(namespace)  # It may gain a name.
-                self._note_namespace(namespace)
+                self._namespaces.watch(namespace, self.names)
             elif value.__name__ in _HANDED_AROUND:
-                self._note_namespace(namespace)
+                self._namespaces.watch(namespace, self.names)
+        elif issubclass(kind, (logging.Logger, logging.Manager)):  # A forward may do more where the level is DEBUG.
+            self._note_attributes(value, ["handlers", "filters"], with_class=False)
+            self._visit_all([vars(value).get("parent"), logging.root.manager])
         elif natives.is_machinery(kind):
             self._visit(own_attributes(value).get("__wrapped__"))
         elif natives.has_only_visible_state(kind):
@@ -302,12 +284,11 @@ class Reach:
             return value
         if kind.__dictoffset__ and kind is not MethodType:
             self._note_attributes(value, [*own_attributes(value)])
-            if type(kind.__getattribute__) is not FunctionType and getattr(value, "__dict__", 0) is own_attributes(
-                value
-            ):
+            has_own_lookup = type(kind.__getattribute__) is FunctionType
+            if not has_own_lookup and getattr(value, "__dict__", None) is own_attributes(value):
                 self.notes.note_field(value, "__dict__")  # It may be replaced as a whole, as `__setstate__` often does.
             # The first may answer to one name with another's value. The second compares and prints them all, in C.
-            if type(kind.__getattribute__) is FunctionType or issubclass(kind, SimpleNamespace):
+            if has_own_lookup or issubclass(kind, SimpleNamespace):
                 self.open_up(value)
         for slot in tree.slot_names(kind):
             self._hold(self.notes.note_field(value, slot), slot)
@@ -338,59 +319,25 @@ class Reach:
         ):
             namespace = vars(kind)
             self.notes.classes[id(namespace)] = namespace
-            self._note_namespace(namespace)
+            self._namespaces.watch(namespace, self.names)
             for name, method in [*namespace.items()]:  # Python calls these without their names appearing in any code.
                 if type(method) is FunctionType and name.startswith("__") and origins.is_users(method.__code__):
-                    self._note_slot(namespace, name)
+                    self._namespaces.note(namespace, name)
             self._visit_all((*kind.__bases__, type(kind)))
             self._mention({*namespace.get("__match_args__", ())})
             if issubclass(kind, enum.Enum):  # Code that is not followed finds them, as in `Speed(2)` or a loop.
                 self._visit_all(kind.__members__.values())
 
-    def _note_namespace(self, namespace: Any) -> None:
-        names = {*namespace}
-        self._namespaces.append(namespace)
-        self._namespace_sizes.append(len(names))
-        self._namespace_names |= names
-        for name in sorted(self.names & names):
-            self._note_slot(namespace, name)
-
-    def _note_slot(self, namespace: Any, name: str) -> None:
-        if (id(namespace), name) not in self.notes.slots:
-            self.notes.slots[id(namespace), name] = (namespace, name, namespace[name])
-            self._hold(namespace[name], name)
-
-    def _note_library(self, library: ModuleType, names: set[str], probes: bool, depth: int = 0) -> None:
-        """A library has thousands of names, so only those in the code that names the library are noted: `F.relu`.
-
-        Code that `probes` for attributes can tell that one of them is missing.
-        """
-        namespace = vars(library)
-        if probes:
-            self.notes.note_absence(namespace, names)
-        for name in sorted(names.intersection(purity.settings_in(library))):
-            self.notes.note_reading(functools.partial(read_field, library, name))
-        for name in sorted(namespace.keys() & names):
-            if namespace[name] is sys.modules:  # It changes with each import, and leads everywhere.
-                self.opaque[name][id(sys.modules)] = sys.modules
-                continue
-            self._note_slot(namespace, name)
-            if isinstance(inner := namespace[name], ModuleType) and origins.is_library(inner) and depth < 3:
-                self._note_library(inner, names - {name}, probes, depth + 1)
-
     def _await_function(self, function: FunctionType) -> Any:
         """What a function reads matters only once it runs. One that is not followed must be known to be pure."""
         code = function.__code__
+        if origins.origin_of(code) == "skipped":
+            return self._visit(vars(function).get("__wrapped__")) if natives.is_pure_unfollowed(function) else function
+        self._note_attributes(function, [*vars(function)], with_class=False)
         if id(code) in self.entered:
             self._note_function(function)
-        elif origins.origin_of(code) != "skipped":
-            self._waiting[id(code)].append(function)
-            if names := [name for name in vars(function) if not name.startswith("__")]:  # Others can read these.
-                self._note_attributes(function, names, with_class=False)
-        elif not natives.is_pure_unfollowed(function):
-            return function
         else:
-            return self._visit(vars(function).get("__wrapped__"))
+            self._waiting[id(code)].append(function)
         return None
 
     def _note_function(self, function: FunctionType) -> None:
@@ -402,7 +349,6 @@ class Reach:
             self._visit(keywords := self.notes.note_field(function, "__kwdefaults__"))
             for name, value in (*defaults, *(keywords or {}).items()):
                 self._hold(value, name)
-            self._note_attributes(function, [*vars(function)], with_class=False)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.cells[id(code), name].append(cell)
             self._hold(self.notes.note_field(cell, "cell_contents"), name)

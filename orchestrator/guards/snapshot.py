@@ -3,35 +3,30 @@
 Walking a model's modules costs 6% of a call to MiniLM. So everything is laid out flat beforehand, and compared by
 identity at C speed.
 
-A call has pushed all of it out of the CPU's caches. The lists are therefore copied before they are walked: a copy
-touches each object in a loop so tight that the CPU fetches dozens at once, which halves the time of the check.
+Even that waits for memory most of the time, since a call has pushed it all out of the CPU's caches. So the check begins
+with the words in which Python keeps these things, read in one loop. While those are as they were when it last passed,
+what they stand for is not looked at.
 """
 
-import abc
 import contextvars
 import functools
 import gc
-import logging
 import os
 import weakref
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
-from itertools import chain, filterfalse
+from collections.abc import Callable, Collection
+from itertools import chain
 from operator import call, is_
-from types import FunctionType, MappingProxyType
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..compat import frames, private, purity
-from . import natives, origins
+from ..compat import frames, memory, private, purity
 
 ABSENT: Any = object()
-_SIGNATURE_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
-_FIELDS_OF_CLASSES = {"__name__", "__qualname__"}
-_FIELDS_OF_FUNCTIONS = {*_FIELDS_OF_CLASSES, *_SIGNATURE_FIELDS, "__doc__", "__module__"}
 
 
 class Notes:
@@ -46,14 +41,19 @@ class Notes:
         self.slots: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         """One name in the namespace of a class or a Python module."""
         self.classes: dict[int, Any] = {}
-        """The namespaces of classes, functions and the user's Python modules, by their ids. Their sizes are watched."""
+        """The namespaces of classes and of the user's Python modules, by their ids. Their sizes are watched."""
         self.fields: list[tuple[Any, str, Any]] = []
         """What `getattr` reaches in no dict: a closure's cell, a slot, a function's defaults."""
         self.polls: list[tuple[Callable[[], Any], Any]] = []
         """A function that reads something anew, and the very object that it gave."""
         self.readings: list[tuple[Callable[[], Any], Any]] = []
         """The same, for answers that need only be equal."""
-        self._signed: set[int] = set()  # The ids of the functions whose signatures are noted.
+        self.orders: list[tuple[OrderedDict[Any, Any], list[Any]]] = []
+        """An OrderedDict and its keys. It keeps an order apart from its dict's, which `move_to_end` changes."""
+
+    def note_slot(self, namespace: Any, name: Any) -> None:
+        """A name that is missing is noted as None, since it may yet be defined."""
+        self.slots.setdefault((id(namespace), name), (namespace, name, namespace.get(name)))
 
     def note_reading(self, read: Callable[[], Any]) -> None:
         self.readings.append((read, read()))
@@ -68,8 +68,7 @@ class Notes:
         if name is None:
             self.containers.append((table, table.copy()))
         elif isinstance(name, str):
-            key: Any = os.fsencode(name)
-            self.slots[id(table), key] = (table, key, table.get(key))
+            self.note_slot(table, os.fsencode(name))
 
     def note_field(self, owner: Any, field: str) -> Any:
         """Gives what the field holds."""
@@ -88,60 +87,16 @@ class Notes:
         self.containers.append((table, table.copy()))
 
     def note_order(self, table: OrderedDict[Any, Any]) -> None:
-        """It keeps an order apart from its dict's, which `move_to_end` changes."""
-        self.note_reading(lambda: [*map(id, OrderedDict.__iter__(table))])
-
-    def note_logger(self, logger: logging.Logger | None, names: Collection[str]) -> None:
-        """A forward may do more where the level is DEBUG. The other settings count if its code `names` them."""
-        fields = {"level", "disabled", *(name for name in vars(logger) if name in names)}
-        fields |= {"handlers", "propagate"} if "hasHandlers" in names else set()
-        self.note_field(logging.root.manager, "disable")
-        while logger:
-            for field in sorted(fields):
-                if type(held := self.note_field(logger, field)) is list:
-                    self.containers.append((held, [*held]))
-            logger = logger.parent
-
-    def note_absence(self, namespace: dict[str, Any], names: set[str]) -> None:
-        """Note that `namespace` lacks those of `names` that it lacks."""
-        self.note_reading(functools.partial(namespace.keys().isdisjoint, [*filterfalse(namespace.__contains__, names)]))
+        self.orders.append((table, [*OrderedDict.__iter__(table)]))
 
     def note_variable(self, variable: contextvars.ContextVar[Any], context: contextvars.Context) -> Any:
         """Gives what it holds in `context`."""
-        held = context.run(_value_of, variable)
-        self.polls.append((functools.partial(_value_of, variable), held))
-        return held
-
-    def note_introspection(self, seen: Iterable[Any], names: set[str]) -> None:
-        """Note the state that Python keeps in no dict, as far as code with these `names` can ask for it.
-
-        Call this after the forward, which cannot have changed any of it. Few forwards ask, and the others pay nothing.
-        """
-        of_functions, of_classes = sorted(names & _FIELDS_OF_FUNCTIONS), sorted(names & _FIELDS_OF_CLASSES)
-        probes, abstract = not names.isdisjoint(natives.PROBES), []
-        for value in seen:
-            kind = type(value)
-            if kind is FunctionType:
-                if probes:  # It may gain an attribute.
-                    self.classes[id(vars(value))] = MappingProxyType(vars(value))
-                for field in of_functions:
-                    self.note_contents(value, field)
-            elif issubclass(kind, type) and natives.is_python_class(value):
-                self.fields += [(value, field, getattr(value, field)) for field in of_classes]
-                if not origins.is_installed_class(value):
-                    self.note_field(value, "__mro__")
-                if issubclass(kind, abc.ABCMeta):
-                    abstract.append(value)
-            elif issubclass(kind, logging.Logger):
-                self.note_logger(value, names)
-        if abstract and not names.isdisjoint(("isinstance", "issubclass")):
-            self.note_reading(functools.partial(frames.registrations, (*abstract,)))
-
-    def note_signature(self, function: Any) -> None:
-        if id(function) not in self._signed:
-            self._signed.add(id(function))
-            for field in _SIGNATURE_FIELDS:
-                self.note_contents(function, field)
+        poll = functools.partial(variable.get, ABSENT)
+        self.polls.append((poll, context.run(poll)))
+        try:
+            return context.run(variable.get)  # This may be its default.
+        except LookupError:
+            return None
 
     def note_contents(self, owner: Any, field: str) -> None:
         """Note a field and, if it is a dict or a set, its entries."""
@@ -171,28 +126,55 @@ class Notes:
 
 class Snapshot:
     def __init__(self, notes: Notes) -> None:
-        self._dicts = _Dicts(notes)
+        self._dicts, self._fields, self._orders = _Dicts(notes), notes.fields, notes.orders
         sequences = [(now, old) for now, old in notes.containers if not isinstance(now, dict)]
-        fields = notes.fields
         self._sequences, self._lengths = [now for now, _ in sequences], [len(old) for _, old in sequences]
-        self._owners, self._fields = [field[0] for field in fields], [field[1] for field in fields]
-        self._values = [*chain.from_iterable(old for _, old in sequences), *(field[2] for field in fields)]
-        self._polls, self._values = [poll for poll, _ in notes.polls], self._values + [old for _, old in notes.polls]
+        self._polls = [poll for poll, _ in notes.polls]
+        self._values = [*chain.from_iterable(old for _, old in sequences), *(old for _, old in notes.polls)]
         self._readers, self._readings = [read for read, _ in notes.readings], [old for _, old in notes.readings]
         self._weights = [(table, old) for name, table, old in notes.tables if old and name in private.OWNED_TABLES]
+        # The words are found at the first check, which a process's first call does not wait for.
+        self._read_words: Callable[[], Any] | None = None
+        self._words: Any = None
+        self._fields_without_words = self._fields
 
     def holds(self) -> bool:
-        fields = map(getattr, self._owners.copy(), self._fields)
-        present = chain(chain.from_iterable(self._sequences), fields, map(call, self._polls))
         try:
+            read = self._read_words or self._find_words()
+            if (words := read()) != self._words and not self._check_anew(read, words):
+                return False
             return (
-                self._dicts.hold()
+                (memory.HAS_DICT_VERSIONS or self._dicts.have_same_entries())
+                and (not self._fields_without_words or _are_as_noted(self._fields_without_words))
                 and [*map(len, self._sequences)] == self._lengths
-                and all(map(is_, present, self._values))
+                and all(map(is_, chain(*self._sequences, map(call, self._polls)), self._values))
                 and [*map(call, self._readers)] == self._readings
             )
         except (AttributeError, RuntimeError, ValueError):  # A field was deleted, or another thread resized a dict.
             return False
+
+    def _check_anew(self, read: Callable[[], Any], words: Any) -> bool:
+        """Look at all that the words stand for. They also change where a change is undone."""
+        holds = (
+            self._dicts.have_same_lengths()
+            and (not memory.HAS_DICT_VERSIONS or self._dicts.have_same_entries())
+            and _are_as_noted(self._fields)
+            and all(all(map(is_, OrderedDict.__iter__(table), keys)) for table, keys in self._orders)
+        )
+        if holds and read() == words:  # Otherwise another thread has written meanwhile.
+            self._words = words
+        return holds
+
+    def _find_words(self) -> Callable[[], Any]:
+        if not memory.is_as_expected():
+            return object  # No two of these are equal, so all is checked anew each time.
+        words = [memory.words_of_field(owner, field) for owner, field, _ in self._fields]
+        places = [(owner, found) for (owner, _, _), found in zip(self._fields, words, strict=True)]
+        places += [(table, memory.words_of_order()) for table, _ in self._orders]
+        places += [(table, memory.words_of_dict()) for table in self._dicts.tables()]
+        self._fields_without_words = [field for field, found in zip(self._fields, words, strict=True) if not found]
+        self._read_words = memory.reader(places)
+        return self._read_words
 
     def has_same_weights(self) -> bool:
         """If not, this only keeps the old ones in memory. Other changes, such as `train()`, are often undone."""
@@ -200,13 +182,14 @@ class Snapshot:
 
     def can_stand_for(self, other: "Snapshot") -> bool:
         """Whether this checks what `other` does, so that the calls of many shapes can share one."""
-        mine, theirs = (each._values + each._dicts.values for each in (self, other))
-        return (
-            (len(mine), self._dicts.names, self._fields, self._lengths, self._readings)
-            == (len(theirs), other._dicts.names, other._fields, other._lengths, other._readings)
-            and all(map(is_, mine, theirs))
-            and self.holds()
-        )
+        (my_places, mine), (their_places, theirs) = self._listing(), other._listing()
+        return my_places == their_places and len(mine) == len(theirs) and all(map(is_, mine, theirs)) and self.holds()
+
+    def _listing(self) -> tuple[Any, list[Any]]:
+        """What must be equal in two snapshots that check the same, and what must be identical."""
+        places = self._dicts.names, [field for _, field, _ in self._fields], self._lengths, self._readings
+        keys = chain.from_iterable(keys for _, keys in self._orders)
+        return places, [*self._values, *self._dicts.values, *(old for _, _, old in self._fields), *keys]
 
 
 class _Dicts:
@@ -218,28 +201,33 @@ class _Dicts:
         ]
         slots, classes = notes.own_slots(), [*notes.classes.values()]
         filled = [(now, old) for now, old in pairs if old]
-        self._views = [view(now) for view in (dict.keys, dict.values) for now, _ in filled]
-        self._getters, self.names = [owner.get for owner, _, _ in slots], [name for _, name, _ in slots]
+        self._filled = [now for now, _ in filled]
+        self._views = [view(now) for view in (dict.keys, dict.values) for now in self._filled]
+        self._namespaces, self.names = [owner for owner, _, _ in slots], [name for _, name, _ in slots]
+        self._getters = [owner.get for owner in self._namespaces]
         copies = [old for _, old in filled]
         self.values = [*chain(*copies), *chain(*map(dict.values, copies)), *(slot[2] for slot in slots)]
         # A class that gains a method may override one.
-        self._sized = [dict.keys(now) for now, _ in pairs] + classes
+        self._sized = [now for now, _ in pairs] + gc.get_referents(*classes)
         self._lengths = [len(old) for _, old in pairs] + [*map(len, classes)]
-        namespaces = {id(owner): owner for owner, _, _ in slots if isinstance(owner, dict)}
-        self._all = [*(now for now, _ in pairs), *namespaces.values(), *gc.get_referents(*classes)]
-        self._version: int | None = None
 
-    def hold(self) -> bool:
-        # A dict's version only ever rises, so the sum changes whenever one of the dicts does.
-        version = private.dict_version and sum(map(private.dict_version, self._all.copy()))
-        if version and version == self._version:
-            return True
-        self._all.copy()  # The views lead to these.
+    def tables(self) -> list[dict[Any, Any]]:
+        """The dicts themselves, where a class shows only a view of its own."""
+        views = [owner for owner in self._namespaces if type(owner) is MappingProxyType]
+        return [*self._sized, *gc.get_referents(*views), *(each for each in self._namespaces if isinstance(each, dict))]
+
+    def have_same_lengths(self) -> bool:
+        return [*map(dict.__len__, self._sized)] == self._lengths
+
+    def have_same_entries(self) -> bool:
+        """A copy of a list touches its objects in so tight a loop that the CPU fetches many at once."""
+        self._filled.copy()  # The views lead to these.
         present = chain(chain.from_iterable(self._views.copy()), map(call, self._getters, self.names))
-        if [*map(len, self._sized.copy())] != self._lengths or not all(map(is_, present, self.values.copy())):
-            return False
-        self._version = version
-        return True
+        return all(map(is_, present, self.values.copy()))
+
+
+def _are_as_noted(fields: list[tuple[Any, str, Any]]) -> bool:
+    return all(getattr(owner, field) is old for owner, field, old in fields)
 
 
 def _is_torchs(namespace: Any) -> bool:
@@ -260,11 +248,4 @@ def read_field(owner: Any, field: str) -> Any:
     try:
         return getattr(owner, field)
     except (AttributeError, ValueError):  # An unset slot or an empty cell.
-        return ABSENT
-
-
-def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
-    try:
-        return variable.get()
-    except LookupError:
         return ABSENT

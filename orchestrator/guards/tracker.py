@@ -19,17 +19,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..arguments.tree import SYMBOLIC
 from ..compat import frames, purity
-from . import bytecode, natives, origins, places
+from . import arguments, bytecode, natives, origins, places
 from .bytecode import Expression, Use
 from .places import CANNOT_TELL, own_attributes, values_of
 from .reach import Reach
 
 _NOTABLE_NAMES = natives.LOOKUPS | natives.WRITERS | {"attrgetter", "globals", "hash", "id"}
+_INTROSPECTING_NAMES = natives.FORMATTERS | natives.UNGUARDED
 _COPY, _DEEP_COPY = copy.copy.__code__, copy.deepcopy.__code__
-_STAND_INS = "orchestrator.capture"
-"""The package that has their classes."""
 _HASHED_NATIVELY = (str, int, float, bool, type(None), tuple, *purity.VALUE_TYPES)
 
 
@@ -39,8 +37,10 @@ class Tracker:
     def __init__(self, reach: Reach, has_stand_ins: bool = False) -> None:
         self.reach = reach
         self._has_stand_ins = has_stand_ins  # For arguments that are no tensors.
-        self.copied_tuples: set[int] = set()
-        """The ids of those among the arguments. The forward is given a copy of each, which `is` would tell."""
+        self.copies: dict[int, Any] = {}
+        """By id, the tuples, strings and numbers that stand for the caller's, which `is` would tell."""
+        self.parameters: set[int] = set()
+        """The ids of the stand-ins for inputs that are Parameters, which their class would tell."""
         self._follows_lines: dict[int, bool] = {}  # By the id of each code that has run.
         self._kept: list[CodeType] = []  # An id is unique only while its object lives.
         self._opaque_names: set[str] = set()
@@ -70,7 +70,7 @@ class Tracker:
         """A line that is followed is about to read a variable, a global or an attribute."""
 
     def before_telling(self, frame: FrameType) -> None:
-        """The line may be about to tell the stand-in for a loose argument from the real thing."""
+        """The line may be about to tell a copy of an argument, or its stand-in, from the real thing."""
 
     def after_line(self, frame: FrameType) -> None:
         """A line that was followed has ended."""
@@ -123,15 +123,11 @@ class Tracker:
                 self.before_setting(frame, module, name, value)
             return None
         if code is purity.ASKS_FOR_A_TYPE and self._has_stand_ins:
-            if type(frame.f_locals[code.co_varnames[0]]).__module__.startswith(_STAND_INS):
+            if arguments.is_a_stand_in(frame.f_locals[code.co_varnames[0]]):
                 self.before_telling(frame)
             return None
         if code is _COPY or code is _DEEP_COPY:  # These read every attribute, the second by calling itself.
             self._look_up(frame, frame.f_locals[code.co_varnames[0]], [], is_named=False)
-            return None
-        if code is frames.READS_A_SIGNATURE:
-            if id(function := frame.f_locals[code.co_varnames[1]]) in reach.seen:
-                reach.notes.note_signature(function)
             return None
         if origin == "standard" and not origins.is_called_by_the_model(frame):
             return None
@@ -179,27 +175,22 @@ class Tracker:
             return True
         if self._has_stand_ins and ("type" in code.co_names or bytecode.has(code, "IS_OP", "PUSH_EXC_INFO")):
             return True
-        if self._may_introspect(code) and origins.is_users(code):
+        if self.copies and bytecode.may_compare_identities(code):
+            return True
+        if self.parameters and bytecode.may_ask_for_a_class(code):
+            return True
+        if not _INTROSPECTING_NAMES.isdisjoint(code.co_names) and origins.is_users(code):
             return True
         if bytecode.may_write(code) or not _NOTABLE_NAMES.isdisjoint(code.co_names):
             return True
         return not self._opaque_names.isdisjoint((*code.co_names, *code.co_freevars, *code.co_varnames))
 
-    def _may_introspect(self, code: CodeType) -> bool:
-        """A package formats its messages from constants, whose paths `bytecode.mentioned` finds at no cost."""
-        formats = not natives.FORMATTERS.isdisjoint(code.co_names)
-        if formats and not (origins.is_installed(code) and bytecode.has_a_template(code)):
-            return True
-        if self.copied_tuples and bytecode.may_compare_identities(code):
-            return True
-        return not natives.UNGUARDED.isdisjoint(code.co_names)
-
     def _examine_introspection(self, frame: FrameType, attribute: Expression) -> None:
         if attribute.name in natives.UNGUARDED:
-            self.before_opaque(frame, attribute.name, getattr(logging.Logger, attribute.name))
+            self.before_opaque(frame, attribute.name, getattr(logging.Logger, attribute.name, {}))
         for owner in values_of(attribute.of, frame) if attribute.name in natives.FORMATTERS else ():
             if isinstance(owner, str):
-                self.reach.note_paths(natives.paths_in(owner))
+                self.reach.note_paths(bytecode.paths_in(owner))
                 self._look_back(frame)
             elif owner is str or type(owner) is object:  # The template cannot be told, so it may read anything.
                 self.before_opaque(frame, attribute.name, str.format)
@@ -227,11 +218,13 @@ class Tracker:
 
     def _examine_line(self, frame: FrameType) -> None:
         self.after_line(frame)
-        if self.copied_tuples and places.may_identify(self.copied_tuples, frame):
+        if self.copies and arguments.may_identify(self.copies, frame):
             self.before_telling(frame)
         for use in self._past_plain_getters(frame):
             target = use.target
-            if self._has_stand_ins and any(map(_may_be_a_stand_in, places.told_apart(use, frame))):
+            if self._has_stand_ins and arguments.may_tell_a_stand_in(use, frame):
+                self.before_telling(frame)
+            if self.parameters and arguments.may_tell_a_parameter(self.parameters, use, frame):
                 self.before_telling(frame)
             if use.action == "read":
                 self.before_reading(frame, target)
@@ -368,9 +361,3 @@ class Tracker:
             if any(np.may_share_memory(view, array) for array in self.reach.arrays):
                 return True
         return id(value) in self.reach.seen
-
-
-def _may_be_a_stand_in(value: Any) -> bool:
-    """A bare `object` is what `places` gives for a value that it cannot tell, or that the line makes."""
-    kind = type(value)
-    return kind is object or kind in SYMBOLIC or kind.__module__.startswith(_STAND_INS)

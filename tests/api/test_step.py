@@ -164,6 +164,8 @@ def test_what_cannot_be_a_step_is_named():
     sgd = optim.SGD(model.parameters())
     with pytest.raises(orchestrator.UsageError, match=r"not RMSprop; use orchestrator\.compile"):
         orchestrator.compile_step(model, optim.RMSprop(model.parameters()))
+    with pytest.raises(orchestrator.UsageError, match="does not average over replicas"):
+        orchestrator.compile_step(object.__new__(nn.parallel.DistributedDataParallel), sgd)
     with pytest.raises(orchestrator.UsageError, match="accumulate is 0"):
         orchestrator.compile_step(model, sgd, accumulate=0)
     with pytest.raises(orchestrator.UsageError, match=r"scalar loss.*shape \(2,\)"):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from orchestrator.compat import private
+from orchestrator.compat import memory, private
 
 
 @pytest.mark.parametrize(
@@ -31,15 +31,20 @@ def test_tensor_guard(other, fits, fits_geometry):
     assert [guard(other) for guard in guards] == [fits, fits_geometry]
 
 
-@pytest.mark.skipif(not private.dict_version, reason="only Python 3.11 has it")
+@pytest.mark.skipif(not memory.HAS_DICT_VERSIONS, reason="only Python 3.11 has it")
 def test_a_dicts_version_changes_with_an_attribute_even_in_hot_code():
     holder, versions = type("Holder", (), {})(), set()
     module = nn.Module()
+    readers = [memory.reader([(table, memory.words_of_dict())]) for table in (vars(holder), module._forward_hooks)]
     for number in range(1000, 1200):
         holder.value = number
         with module.register_forward_hook(print):
-            versions |= {private.dict_version(vars(holder)), private.dict_version(module._forward_hooks)}
+            versions |= {read() for read in readers}
     assert len(versions) == 400
+
+
+def test_this_python_lays_its_objects_out_as_expected():
+    assert memory.is_as_expected()
 
 
 def test_every_mode_shows():

@@ -11,7 +11,6 @@ from support.processes import run, run_each
 from torch import nn
 
 import orchestrator
-from orchestrator.compat import private
 from orchestrator.dispatch import engine
 
 
@@ -136,15 +135,6 @@ def test_a_region_without_autocast_stays_in_full_precision(inference):
 
     with torch.autocast("cpu"):
         checked(Lambda(function, conv=nn.Conv1d(2, 2, 3)), torch.randn(1, 2, 9))
-
-
-def test_a_change_is_noticed_on_a_python_without_versions_of_dicts(warm, monkeypatch):
-    model, x, fast = warm
-    monkeypatch.setattr(private, "dict_version", None)
-    check(fast, model, x)
-    model.factor = 3.0
-    check(fast, model, x)
-    assert statuses(fast) == ["loaded", "compiled"]
 
 
 def test_a_helper_imported_inside_the_forward(inference, monkeypatch):

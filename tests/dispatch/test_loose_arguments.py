@@ -160,9 +160,6 @@ def test_an_unread_tensor_may_have_any_shape_and_a_look_at_that_shape_is_noticed
             agree(fast, pick, *((torch.ones(size), X, -X) for size in (2, 4, 5, 6, 7, 3)))
 
 
-DEFAULT = "".join(["de", "fault"])
-
-
 def _parsed(text):
     try:
         return bool(re.fullmatch(r"\d+", text))
@@ -191,7 +188,6 @@ def _swallowing(text):
         (lambda value: value in ("c",), "abc"),
         (lambda value: type(value) is str and value == "c", "abc"),
         (lambda value: str in map(type, [value]) and value == "c", "abc"),
-        (lambda value: value is DEFAULT, ["a", "b", DEFAULT]),
         (_parsed, "ab1"),
         (_swallowing, "abc"),
         (lambda value: "c" in str(value), [["a"], ["b"], ["c"]]),

@@ -22,6 +22,7 @@ import sys
 import threading
 import time
 import types
+import typing
 import weakref
 from pathlib import Path
 
@@ -370,6 +371,116 @@ def the_models_attributes_replaced_as_a_whole(patch):
     )
 
 
+@story(stays_whole=True)
+def an_annotation_that_is_edited(patch):
+    def helper(factor: 2):
+        pass
+
+    read = lambda self: inspect.signature(helper).parameters["factor"].annotation  # noqa: E731
+    return read, lambda model: helper.__annotations__.update(factor=3), {}
+
+
+@story(stays_whole=True)
+def annotations_that_are_replaced(patch):
+    def helper(factor: 2):
+        pass
+
+    return (
+        lambda self: helper.__annotations__["factor"],
+        lambda model: setattr(helper, "__annotations__", {"factor": 3}),
+        {},
+    )
+
+
+@story(stays_whole=True)
+def a_class_that_only_an_annotation_leads_to(patch):
+    class Annotated:
+        held: type("Held", (), {"factor": 2})
+
+    read = lambda self: typing.get_type_hints(Annotated)["held"].factor  # noqa: E731
+    return read, lambda model: setattr(Annotated.__annotations__["held"], "factor", 3), {}
+
+
+@story(stays_whole=True)
+def the_annotations_of_a_class(patch):
+    class Annotated:
+        first: int
+        second: int
+
+    read = lambda self: len(typing.get_type_hints(Annotated))  # noqa: E731
+    return read, lambda model: Annotated.__annotations__.update(third=int), {}
+
+
+@story(stays_whole=True)
+def the_docstring_of_a_class(patch):
+    kind = type("Kind", (), {"__doc__": "ab"})
+    return lambda self: len(kind.__doc__), lambda model: setattr(kind, "__doc__", "abc"), {}
+
+
+@story(stays_whole=True)
+def the_module_of_a_class_in_its_repr(patch):
+    kind = type("Kind", (), {"__module__": "xx"})
+    return lambda self: repr(kind).count("x"), lambda model: setattr(kind, "__module__", "xxx"), {}
+
+
+@story(stays_whole=True)
+def the_name_of_a_class_in_its_repr(patch):
+    kind = type("xx", (), {"__module__": "m"})
+    return lambda self: f"{kind}".count("x"), lambda model: setattr(kind, "__qualname__", "xxx"), {}
+
+
+@story(stays_whole=True)
+def a_list_among_the_defaults_of_a_function_that_does_not_run(patch):
+    def helper(held=[2]):  # noqa: B006
+        pass
+
+    return lambda self: helper.__defaults__[0][0], lambda model: helper.__defaults__[0].insert(0, 3), {}
+
+
+@story(stays_whole=True)
+def a_registration_with_a_subclass_of_an_abstract_class(patch):
+    kind = abc.ABCMeta("Kind", (), {})
+    narrower = abc.ABCMeta("Narrower", (kind,), {})
+    return lambda self: 2 + isinstance(Holder(), kind), lambda model: narrower.register(Holder), {}
+
+
+@story(stays_whole=True)
+def a_registration_that_match_sees(patch):
+    held = type("Held", (), {"__len__": lambda self: 0})()
+
+    def read(self):
+        match held:
+            case []:
+                return 3
+        return 2
+
+    return read, lambda model: collections.abc.Sequence.register(type(held)), {}
+
+
+@story(stays_whole=True)
+def whether_a_logger_has_handlers(patch):
+    logger = logging.Logger("story")
+    logger.parent = logging.Logger("parent")
+    return lambda self: 2 + logger.hasHandlers(), lambda model: logger.parent.addHandler(logging.NullHandler()), {}
+
+
+@story(stays_whole=True)
+def a_global_that_comes_to_hide_a_builtin(patch):
+    return lambda self: round(2.2), lambda model: patch.setitem(globals(), "round", lambda number: 3), {}
+
+
+@story(stays_whole=True)
+def a_format_that_is_held_beside_a_constant_one(patch):
+    attributes = {"held": Holder(), "template": "{0.held.factor:d}"}
+    return lambda self: int("{}".format(self.template.format(self))), setting(attributes["held"]), attributes  # noqa: UP032
+
+
+@story(stays_whole=False)
+def the_globals_of_a_function(patch):
+    read = lambda self: setting.__globals__["SETTINGS"]["factor"]  # noqa: E731
+    return read, lambda model: patch.setitem(SETTINGS, "factor", 3), {}
+
+
 @story(stays_whole=False)
 def a_format_that_is_computed(patch):
     holder = Holder()
@@ -499,10 +610,17 @@ def a_setting_of_pythons(patch):
     return read, lambda model: sys.setrecursionlimit(limit + 1), {}
 
 
+def as_installed(code):
+    """The same code, in a file of an installed package."""
+    constants = (as_installed(each) if type(each) is types.CodeType else each for each in code.co_consts)
+    return code.replace(co_filename="/lib/site-packages/story.py", co_consts=(*constants,))
+
+
 @pytest.mark.parametrize("name", STORIES)
 def test_a_change_shows_in_the_next_call(name, monkeypatch):
+    """The stories run as an installed package's code, and the rest of this file as the user's."""
     tell, stays_whole = STORIES[name]
-    read, change, attributes = tell(monkeypatch)
+    read, change, attributes = types.FunctionType(as_installed(tell.__code__), globals())(monkeypatch)
     model, x = around(lambda self, x: self.body(x) * read(self), **attributes), rows()
     fast = orchestrator.compile(model)
     for _ in range(3):
@@ -541,7 +659,16 @@ def test_the_class_of_an_argument(monkeypatch):
     check(fast, model, x, Holder())
 
 
-PAIR = (1, 2)
+def test_a_registration_that_changes_no_answer_costs_no_replay(monkeypatch):
+    kind = abc.ABCMeta("Kind", (), {})
+    model = around(lambda self, x: self.body(x) * (2 + isinstance(x, kind)))
+    check(fast := orchestrator.compile(model), model, rows())
+    kind.register(Holder)
+    monkeypatch.delattr(engine, "acquire")
+    check(fast, model, rows())
+
+
+PAIR, WORD, LARGE = (1, 2), "word", 1000
 
 
 @pytest.mark.parametrize(
@@ -551,12 +678,74 @@ PAIR = (1, 2)
         (lambda first, second: first is second, [[PAIR, PAIR], [PAIR, (*PAIR,)]]),
         (lambda first, second: first in [second], [[np.nan, np.nan], [np.nan, float("nan")]]),
         (lambda x: x.__class__ is torch.Tensor, [[torch.nn.Parameter(rows(), requires_grad=False)], [rows()]]),
+        (lambda x: type(x).__name__, [[rows()], [torch.nn.Parameter(rows(), requires_grad=False)]]),
+        (lambda word: word is WORD, [["a"], ["b"], [WORD], [WORD.upper().lower()]]),
+        (lambda table: next(iter(table)) is WORD, [[{WORD: 1}], [{WORD.upper().lower(): 1}]]),
+        (
+            lambda first, second: first is second,
+            [[LARGE, LARGE], [LARGE, int("1000")], [0.5, 0.5], [0.5, float("0.5")]],
+        ),
+        (lambda pair: operator.is_(pair, PAIR), [[PAIR], [(*PAIR,)]]),
     ],
-    ids=["keys", "tuples", "nan", "class"],
+    ids=["keys", "tuples", "nan", "class", "type", "strings", "key", "numbers", "operator"],
 )
 def test_equal_arguments_that_a_forward_can_tell_apart(ask, calls):
+    ask = types.FunctionType(as_installed(ask.__code__), globals())
     fast = orchestrator.compile(around(lambda self, x, *others: (self.body(x), ask(*others))))
     assert [fast(rows(), *call)[1] for call in calls] == [ask(*call) for call in calls]
+
+
+def test_a_parameter_whose_class_is_not_asked_for_leaves_the_forward_whole():
+    model = around(lambda self, x: (self.body(x), type(self) is self.__class__))
+    check(fast := orchestrator.compile(model), model, torch.nn.Parameter(rows(), requires_grad=False))
+    assert parts(fast) == {"": "compiled"}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x, count: WORD.upper().lower(),
+        lambda x, count: int("1000"),
+        lambda x, count: float("0.5"),
+        lambda x, count: 1000 + count,
+        lambda x, count: count / 2,
+        lambda x, count: (x, [1], (*PAIR,)),
+        lambda x, count: np.float32(2),
+    ],
+    ids=["string", "int", "float", "loose int", "loose float", "tuple", "numpy"],
+)
+def test_an_argument_that_is_passed_on_is_the_very_object(make):
+    def forward(self, x, value, table):
+        table["kept"] = value
+        return self.body(x), value, dict(table), {0: WORD}
+
+    fast, x = orchestrator.compile(around(forward)), rows()
+    for count in range(4):
+        value, key = make(x, count), WORD.upper().lower()
+        _, returned, copied, own = fast(x, value, table := {key: 1})
+        assert [*map(id, (returned, table["kept"], *[*table, *copied][::2], own[0]))] == [
+            *map(id, (value, value, key, key, WORD))
+        ]
+    assert parts(fast) == {"": "compiled"}
+
+
+def test_the_models_own_tuple_and_one_that_is_returned_twice():
+    model = around(lambda self, x: (made := (self.body(x), []), made, self.pair, self.scale), pair=(1, 2), scale=0.5)
+    first, second, pair, scale = (fast := orchestrator.compile(model))(rows())
+    assert (first is second, pair is model.pair, scale is model.scale, parts(fast)) == (
+        True,
+        True,
+        True,
+        {"": "compiled"},
+    )
+
+
+def test_an_argument_that_the_model_keeps_is_the_very_object():
+    model = around(lambda self, x, word: (self.body(x), setattr(self, "word", word)))
+    fast = orchestrator.compile(model)
+    for word in [WORD.upper().lower() for _ in range(3)]:
+        fast(rows(), word)
+        assert model.word is word
 
 
 def test_a_class_that_is_assigned_to_an_argument():

@@ -10,7 +10,7 @@ import torch
 from support.models import Lambda, mlp
 from torch import nn
 
-from orchestrator.compat import private
+from orchestrator.compat import memory
 from orchestrator.guards import bytecode
 from orchestrator.guards.reach import Reach
 from orchestrator.guards.snapshot import Snapshot
@@ -31,7 +31,7 @@ def watched():
     return model, Snapshot(reach.notes)
 
 
-@pytest.mark.parametrize("has_versions", [True, False])
+@pytest.mark.parametrize("python", ["this", "without versions of dicts", "with another layout"])
 @pytest.mark.parametrize(
     ("change", "holds"),
     [
@@ -50,11 +50,15 @@ def watched():
         (lambda model: model.layers[1].register_forward_hook(print), False),
         (lambda model: setattr(model.layers[1], "__class__", nn.Tanh), False),
         (lambda model: setattr(model.layers[0].bias, "mask", 1), False),
+        (lambda model: setattr(model.layers[1], "__dict__", {**vars(model.layers[1])}), False),
+        (lambda model: setattr(model.settings, "__dict__", {"factors": [3]}), False),
     ],
 )
-def test_it_holds_until_something_that_the_forward_reads_changes(change, holds, has_versions, monkeypatch):
-    if not has_versions:
-        monkeypatch.setattr(private, "dict_version", None)
+def test_it_holds_until_something_that_the_forward_reads_changes(change, holds, python, monkeypatch):
+    if python == "without versions of dicts":
+        monkeypatch.setattr(memory, "HAS_DICT_VERSIONS", False)
+    elif python == "with another layout":
+        monkeypatch.setattr(memory, "is_as_expected", bool)
     model, snapshot = watched()
     assert snapshot.holds()
     change(model)
