@@ -23,7 +23,8 @@ from .check import GRAPH_FILE, Finding, check
 from .check.samples import RealCall
 from .draft import Draft
 from .executable import Executable
-from .request import host_of
+from .request import host_of, torch_build
+from .revision import REVISION
 
 # A compiler that fails removes what it has written, so a disk that was too full for it has some room again.
 _ROOM_FOR_A_BUILD = 64 << 20
@@ -75,7 +76,8 @@ def _write(draft: Draft, call: RealCall | None, cache: Cache, headers_from: Cach
         from ..compiler.build.inductor import Site
         from ..compiler.cures.table import CAUTIONS
 
-    site = Site(cache, draft.target, torch.device(draft.device), draft.options, headers_from=headers_from)
+    maker = f"{REVISION} {torch_build()}"
+    site = Site(cache, draft.target, torch.device(draft.device), draft.options, headers_from=headers_from, maker=maker)
     first_problem, first_error = "", None
     for level, caution in enumerate(CAUTIONS):
         start = time.monotonic()

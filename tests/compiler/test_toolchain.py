@@ -1,15 +1,17 @@
-"""The precompiled headers are built once, whatever the state of the cache, and no build depends on them."""
+"""Precompiled headers and routines are made once, whatever the state of the cache, and no build depends on them."""
 
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support.models import checked, mlp
 
-from orchestrator.cache import upkeep
-from orchestrator.cache.store import Cache
+from orchestrator.cache import targets, upkeep
+from orchestrator.cache.store import Cache, digest
 from orchestrator.compat import releases
-from orchestrator.compiler.build import toolchain
+from orchestrator.compiler.build import inductor, lean, shelf, toolchain
 
 pytestmark = pytest.mark.skipif(not releases.is_known(), reason="only the lean route has precompiled headers")
 
@@ -80,3 +82,33 @@ def test_headers_that_are_removed_during_a_build_are_done_without(inference, mon
     monkeypatch.setattr(toolchain, "start", remove_and_start)
     checked(mlp(), torch.ones(4))
     assert [event.details["route"] for event in inference.events("compile")] == ["lean"]
+
+
+def test_a_routine_is_generated_once_for_a_cache_and_again_if_it_is_torn(tmp_path):
+    cache, key, made = Cache(tmp_path), digest("a routine"), []
+    cache.make_folder(cache.home)
+
+    def generate():
+        made.append(lean.Source("wrapper", "kernels", None))
+        time.sleep(0.05)  # The others miss it meanwhile.
+        return made[-1]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert [*pool.map(lambda _: shelf.kept(cache, key, generate), range(3))] == made * 3
+    (path,) = (cache.toolchains / key).iterdir()
+    path.write_bytes(path.read_bytes()[:-2])
+    assert [shelf.kept(cache, key, generate) for _ in range(2)] == made
+
+
+@pytest.mark.skipif("x86-64-v3" not in targets.this_host().levels, reason="only a CPU with vectors has routines")
+def test_kernels_are_compiled_while_the_last_routine_is_fetched(inference, commands, monkeypatch):
+    monkeypatch.setattr(lean, "_WORTH_A_SOURCE", 0)
+    monkeypatch.setattr(toolchain, "can_spare_a_source", lambda headers: True)
+    source_of, started = inductor._source_of, []
+    monkeypatch.setattr(
+        inductor,
+        "_source_of",
+        lambda *args, **more: started.append(len(headers_in(commands))) or source_of(*args, **more),
+    )
+    checked(torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.GELU()), torch.randn(16, 512))
+    assert (started, len(headers_in(commands))) == ([1], 3)

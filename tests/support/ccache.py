@@ -4,6 +4,7 @@ Many tests compile the same small model, each into a cache of its own. Tracing, 
 time. Only the test's own process is affected, and not one that it starts.
 """
 
+import contextlib
 import hashlib
 import shutil
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 from orchestrator.compiler.build import toolchain
 from orchestrator.files import replacing
 
-_run = toolchain.run
+_running = toolchain.running
 
 
 @pytest.fixture(scope="session")
@@ -28,20 +29,20 @@ def _outputs(orchestrate_cache):
 def ccache(_outputs, monkeypatch):
     """A file whose tests watch the compiler's commands overrides this fixture."""
 
-    def run(*commands, **options):
-        if not all(command[-2] == "-o" for command in commands):
-            return _run(*commands, **options)
-        kept = {_outputs / _key(command): command for command in commands}
-        _run(*(command for path, command in kept.items() if not path.exists()), **options)
+    @contextlib.contextmanager
+    def running(*commands, **options):
+        kept = {_outputs / _key(command): command for command in commands if command[-2] == "-o"}
+        known = [command for path, command in kept.items() if path.exists()]
+        with _running(*(command for command in commands if command not in known), **options):
+            yield
         for path, command in kept.items():
-            if path.exists():
+            if command in known:
                 shutil.copyfile(path, command[-1])
             else:
                 with replacing(path) as draft:
                     shutil.copyfile(command[-1], draft)
-        return None
 
-    monkeypatch.setattr(toolchain, "run", run)
+    monkeypatch.setattr(toolchain, "running", running)
 
 
 def _key(command):

@@ -1,5 +1,6 @@
 """One Python function of tensors to one AOTInductor library."""
 
+import functools
 import itertools
 import operator
 import shutil
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ...cache import targets
-from ...cache.store import Cache
+from ...cache.store import Cache, digest
 from ...compat import codegen, inductor, stock
 from ...errors import CompileError, UsageError
 from ...notation import first_broken
@@ -20,7 +21,7 @@ from ..cures import sums
 from ..passes import attention, onednn, tiles
 from ..passes.setting import LANES
 from ..symbols import Symbols
-from . import lean, toolchain
+from . import lean, shelf, toolchain
 from .routines import Routine
 
 Function = Callable[..., Sequence[Tensor]]
@@ -69,6 +70,8 @@ class Site(NamedTuple):
     """Each rewrites, in place, the functional graph that Inductor is about to lower."""
     headers_from: Cache | None = None
     """The user's cache, if `cache` is only a temporary one in its place. Precompiled headers outlive that."""
+    maker: str = ""
+    """Names this revision and this build of torch. Without it, no routine is kept in the cache or taken from there."""
 
     @property
     def cpu(self) -> str:
@@ -113,30 +116,37 @@ def generate(function: Function, inputs: Sequence[Tensor], storages: Sequence[Ha
 
 def link(pieces: Sequence[lean.Source], plan: lean.Plan | int, site: Site, path: Path) -> None:
     """Compile generated code into `path`, with the routines that it calls. `lean.build` explains `plan`."""
-    routines = {routine: _generated_routine(routine, site) for routine in lean.routines_in(pieces)}
+    source_of = functools.partial(_source_of, site=site)
     with site.cache.scratch() as work:
-        lean.build(site.headers_from or site.cache, site.cpu, pieces, routines, plan, work, path)
+        lean.build(site.headers_from or site.cache, site.cpu, pieces, source_of, plan, work, path)
+
+
+def _source_of(routine: Routine, site: Site) -> lean.Source:
+    """It depends on no model, so it is generated once for a cache, or failing that for a process."""
+    if (routine, site.cpu) not in _routines:
+        make = functools.partial(_generated_routine, routine, site)
+        modes = [str(torch.get_default_dtype()), torch.are_deterministic_algorithms_enabled()]
+        key = digest([site.maker, repr(routine), site.cpu, modes])
+        _routines[routine, site.cpu] = shelf.kept(site.headers_from or site.cache, key, make) if site.maker else make()
+    return _routines[routine, site.cpu]
 
 
 def _generated_routine(routine: Routine, site: Site) -> lean.Source:
-    """It depends on no model, so a process generates it once."""
-    if (routine, site.cpu) not in _routines:
-        symbols = Symbols(_TYPICAL_SIZES, site.device)
+    symbols = Symbols(_TYPICAL_SIZES, site.device)
 
-        def function(*operands: Tensor) -> list[Tensor]:
-            return [routine.compute(LANES[site.cpu], *operands)]
+    def function(*operands: Tensor) -> list[Tensor]:
+        return [routine.compute(LANES[site.cpu], *operands)]
 
-        settings = {**site.settings, **(_SERIAL if routine.is_generated else {})}
-        with symbols.oblivious(), sums.without_cascades():
-            inputs = [*map(symbols.tensor, routine.inputs())]
-            source = generate(function, inputs, ["result"], site._replace(options={}, settings=settings))
-        # Nothing checks a routine's conditions when it is called. Torch 2.16 notes one that all sizes meet.
-        conditions = symbols.conditions()
-        for sizes in itertools.product(_EXTREME_SIZES, repeat=len(_TYPICAL_SIZES)):
-            if condition := first_broken(conditions, sizes):
-                raise CompileError(f"{routine} serves only sizes with {condition}")
-        _routines[routine, site.cpu] = source
-    return _routines[routine, site.cpu]
+    settings = {**site.settings, **(_SERIAL if routine.is_generated else {})}
+    with symbols.oblivious(), sums.without_cascades():
+        inputs = [*map(symbols.tensor, routine.inputs())]
+        source = generate(function, inputs, ["result"], site._replace(options={}, settings=settings))
+    # Nothing checks a routine's conditions when it is called. Torch 2.16 notes one that all sizes meet.
+    conditions = symbols.conditions()
+    for sizes in itertools.product(_EXTREME_SIZES, repeat=len(_TYPICAL_SIZES)):
+        if condition := first_broken(conditions, sizes):
+            raise CompileError(f"{routine} serves only sizes with {condition}")
+    return source
 
 
 def _compile(

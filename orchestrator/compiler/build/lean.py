@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ...compat import codegen
 from ...errors import CompileError
 from ...timing.log import logger
 from . import toolchain
-from .routines import Routine, called_in, with_calls, with_quick_exp
+from .routines import Routine, called_in, in_order_of_cost, with_calls, with_quick_exp
 
 _DECLARATION = re.compile(r'^(?:CACHE_TORCH_\w+\(\w+\);|extern "C" +void +\w+\([^)]*\);)', re.MULTILINE)
 _RUN = re.compile(r"^void AOTInductorModel::run_impl\(.*^} // AOTInductorModel::run_impl", re.MULTILINE | re.DOTALL)
@@ -34,6 +34,8 @@ _PARAMETERS = "AtenTensorHandle* inputs, AtenTensorHandle* outputs, void* stream
 _PIECE = "&AOTInductorModel::run_piece"
 _KERNEL_NAME = re.compile(r"\bcpp_fused")
 _CALL_BY_NAME = re.compile(r"aoti_torch_proxy_executor_call_function\(\s*proxy_executor,\s*")
+_WORTH_A_SOURCE = 30_000
+"""g++ takes about half a second for this many characters of kernels."""
 
 
 class Source(NamedTuple):
@@ -72,40 +74,69 @@ def _warn_once(obstacle: str) -> None:
     logger.warning("%s; compiles take AOTInductor's stock route, which is several times slower", obstacle)
 
 
-def routines_in(pieces: Sequence[Source]) -> list[Routine]:
-    return [*dict.fromkeys(routine for piece in pieces for routine in called_in(piece.wrapper))]
-
-
 def build(
     cache: Cache,
     cpu: str,
     pieces: Sequence[Source],
-    routines: Mapping[Routine, Source],
+    generate: Callable[[Routine], Source],
     plan: Plan | int,
     work: Path,
     path: Path,
 ) -> None:
-    """Build into `path` a library that calls `pieces` as `plan` says, or that is one piece with `plan` outputs."""
-    numbers = {routine: len(pieces) + index for index, routine in enumerate(routines)}
+    """Build into `path` a library that calls `pieces` as `plan` says, or that is one piece with `plan` outputs.
+
+    g++ starts on the kernels that there are while the last routine is being generated.
+    """
+    routines = in_order_of_cost(routine for piece in pieces for routine in called_in(piece.wrapper))
+    generated = [number for number, routine in enumerate(routines, len(pieces)) if routine.is_generated]
+    sources = [*pieces, *map(generate, routines[:-1])]
+    headers = toolchain.headers_for_a_build(cache, cpu)
+    is_long = sum(len(source.kernels) for source in sources) >= _WORTH_A_SOURCE
+    early = len(sources) if routines and is_long and toolchain.can_spare_a_source(headers) else 0
+    first = [_written(work / "kernels.first.cpp", _kernels(sources, 0, generated))] if early else []
+    with toolchain.compiling(first, headers, cpu):
+        sources += map(generate, routines[-1:])
+        wrapper, listing = _wrapper(sources, routines, plan)
+        kernels = _kernels(sources[early:], early, generated)
+        rest = [_written(work / "kernels.cpp", kernels), _written(work / "wrapper.cpp", wrapper)]
+        with toolchain.compiling(rest, headers, cpu):
+            pass
+    shutil.move(_linked([source.with_suffix(".o") for source in (*first, *rest)], work), path)
+    if listing["nodes"]:  # The runner looks for this file beside the library.
+        path.with_suffix(".json").write_text(json.dumps(listing), encoding="utf-8")
+
+
+def _with_own_names(text: str, number: int) -> str:
+    """Each piece numbers its kernels from 0."""
+    return _KERNEL_NAME.sub(rf"piece{number}_\g<0>", text)
+
+
+def _kernels(sources: Sequence[Source], first_number: int, generated_routines: Sequence[int]) -> str:
+    texts = (
+        _with_own_names(with_quick_exp(source.kernels) if number in generated_routines else source.kernels, number)
+        for number, source in enumerate(sources, first_number)
+    )
+    return "\n".join(texts).replace(_PREFIX, "")
+
+
+def _wrapper(sources: Sequence[Source], routines: Sequence[Routine], plan: Plan | int) -> tuple[str, dict[str, Any]]:
+    """The C++, and the operators that it calls by name. `sources` has the pieces, and then the routines."""
+    piece_count = len(sources) - len(routines)
+    numbers = {routine: number for number, routine in enumerate(routines, piece_count)}
     owners = {number: "Routine" for routine, number in numbers.items() if routine.is_generated}
-    declarations, functions, kernels = [], [], []
+    declarations, functions = [], []
     listing: dict[str, Any] = {"nodes": []}
-    for number, piece in enumerate([*pieces, *routines.values()]):
-        # Each piece numbers its kernels, and its calls by name, from 0.
-        own_name = rf"piece{number}_\g<0>"
-        declared, run = _essentials(_KERNEL_NAME.sub(own_name, piece.wrapper))
+    for number, piece in enumerate(sources):
+        declared, run = _essentials(_with_own_names(piece.wrapper, number))
+        # Each piece numbers its calls by name from 0.
         run = with_calls(_CALL_BY_NAME.sub(rf"\g<0>{len(listing['nodes'])} + ", run), numbers)
         head = f"template <> void {owners.get(number, 'AOTInductorModel')}::run_piece<{number}>("
         declarations += [*declared, f"{head}{_PARAMETERS});"]
         functions.append(run.replace(_RUN_NAME, head, 1))
-        kernels.append(_KERNEL_NAME.sub(own_name, with_quick_exp(piece.kernels) if number in owners else piece.kernels))
         if piece.operators:
             own = json.loads(piece.operators)
             listing = own | {"nodes": listing["nodes"] + own["nodes"]}
-    wrapper = [*dict.fromkeys(declarations), *functions, *_entry_point(plan, len(pieces))]
-    shutil.move(_linked(cache, cpu, "\n".join(wrapper), "\n".join(kernels), work), path)
-    if listing["nodes"]:  # The runner looks for this file beside the library.
-        path.with_suffix(".json").write_text(json.dumps(listing), encoding="utf-8")
+    return "\n".join([*dict.fromkeys(declarations), *functions, *_entry_point(plan, piece_count)]), listing
 
 
 def _entry_point(plan: Plan | int, piece_count: int) -> list[str]:
@@ -145,12 +176,12 @@ def _essentials(wrapper: str) -> tuple[list[str], str]:
     return _DECLARATION.findall(wrapper, 0, run.start()), _NEEDLESS.sub("", run[0]).replace(_CHECKING, "")
 
 
-def _linked(cache: Cache, cpu: str, wrapper: str, kernels: str, work: Path) -> Path:
-    sources = {"wrapper": wrapper, "kernels": kernels.replace(_PREFIX, "")}
-    for unit, text in sources.items():
-        # The library must hold no path of ours.
-        (work / f"{unit}.cpp").write_text(f'#line 1 "{unit}.cpp"\n{text}', encoding="utf-8")
-    objects = toolchain.compile_units(cache, cpu, work)
+def _written(source: Path, text: str) -> Path:
+    source.write_text(f'#line 1 "{source.name}"\n{text}', encoding="utf-8")  # The library must hold no path of ours.
+    return source
+
+
+def _linked(objects: Sequence[Path], work: Path) -> Path:
     library, stub = work / "lean.so", work / "stub.so"
     # Reading libtorch_cpu's symbols would take most of the link's time, and the library needs only its name.
     named = ["-Wl,-soname,libtorch_cpu.so", "-xc++", os.devnull]

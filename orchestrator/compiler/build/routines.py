@@ -1,7 +1,7 @@
 """The calls of routines in a generated wrapper, and the C++ of `routines.h` that takes their place."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..passes import attention, tiles
 
@@ -15,6 +15,11 @@ _ATTENTION = re.compile(r"aoti_torch_cpu_tiled_attention\((?P<operands>.*), (?P<
 def called_in(wrapper: str) -> list[Routine]:
     products = [routine for call in _PRODUCT.finditer(wrapper) for routine, _ in tiles.choices_in(call["choices"])]
     return [*products, *(attention.Routine(int(call["depth"])) for call in _ATTENTION.finditer(wrapper))]
+
+
+def in_order_of_cost(routines: Iterable[Routine]) -> list[Routine]:
+    """Each once. Attention takes the longest to lower."""
+    return sorted(dict.fromkeys(routines), key=lambda routine: isinstance(routine, attention.Routine))
 
 
 def with_quick_exp(kernels: str) -> str:

@@ -12,7 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -79,14 +79,22 @@ def start(arguments: Sequence[object]) -> "subprocess.Popen[str]":
     return subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, process_group=0, errors="replace")
 
 
-def run(*commands: Sequence[object], doing: str = "the C++ compiler") -> None:
-    """Run commands side by side."""
+@contextlib.contextmanager
+def running(*commands: Sequence[object], doing: str = "the C++ compiler") -> Iterator[None]:
+    """Run commands side by side with each other and with the block, at whose end they are waited for."""
     with contextlib.ExitStack() as stack:
-        for process in [stack.enter_context(start(arguments)) for arguments in commands]:
+        processes = [stack.enter_context(start(arguments)) for arguments in commands]
+        yield
+        for process in processes:
             assert process.stdout
             output = process.stdout.read()
             if process.wait():
                 raise CompileError(f"{doing} failed:\n{output[:4000]}")
+
+
+def run(*commands: Sequence[object], doing: str = "the C++ compiler") -> None:
+    with running(*commands, doing=doing):
+        pass
 
 
 def warm_up(cache: Cache, target: str) -> None:
@@ -97,29 +105,37 @@ def warm_up(cache: Cache, target: str) -> None:
             _start_building(cache, cpu)
 
 
-def compile_units(cache: Cache, cpu: str, work: Path) -> list[Path]:
-    """Compile `<unit>.cpp` in `work` for each of `UNITS`, and return the objects."""
-    objects = {unit: work / f"{unit}.o" for unit in UNITS}
+@contextlib.contextmanager
+def compiling(sources: Sequence[Path], headers: Path, cpu: str) -> Iterator[None]:
+    """Compile each `<unit>.<anything>.cpp` to an object beside it, while the block runs."""
 
-    def compile_with(headers: Path) -> None:
-        run(
-            *(
-                [*command(unit, cpu), "-include", headers / f"{unit}.h", "-c", work / f"{unit}.cpp", "-o", output]
-                for unit, output in objects.items()
-            )
-        )
+    def commands(folder: Path) -> Iterator[list[object]]:
+        for source in sources:
+            unit = source.name.partition(".")[0]
+            yield [*command(unit, cpu), "-include", folder / f"{unit}.h", "-c", source, "-o", source.with_suffix(".o")]
 
-    headers = _headers(cache, cpu)
-    try:
-        compile_with(headers)
-    except CompileError:
-        if headers == _HERE or _is_whole(headers):
-            raise
-        compile_with(_HERE)  # Somebody has removed the precompiled headers meanwhile.
-    return [*objects.values()]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(running(*commands(headers)))
+        yield
+        try:
+            stack.close()
+        except CompileError:
+            if headers == _HERE or _is_whole(headers):
+                raise
+            run(*commands(_HERE))  # Somebody has removed the precompiled headers meanwhile.
 
 
-def _headers(cache: Cache, cpu: str) -> Path:
+def can_spare_a_source(headers: Path) -> bool:
+    """Each source parses plain headers anew, which takes a second. That pays only on a core that has no other work."""
+    if headers != _HERE:
+        return True
+    with contextlib.suppress(OSError):
+        running_now = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+        return running_now < len(os.sched_getaffinity(0))
+    return False
+
+
+def headers_for_a_build(cache: Cache, cpu: str) -> Path:
     """The folder that holds `<unit>.h`: precompiled, once any builder is done, or else plain."""
     folder = _start_building(cache, cpu)
     if builder := _warming.pop((os.getpid(), folder), None):
