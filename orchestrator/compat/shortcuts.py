@@ -1,6 +1,7 @@
 """Work of Inductor's that takes a third of a build with free sizes and changes nothing in the library."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,14 @@ def _expanding(find_stride: Any, *args: Any) -> Any:
         return find_stride(*args)
 
 
+def _once(done: list[Any], set_up: Any, handler: Any) -> None:
+    """The one handler of dtypes would make its table of rules anew for every operation in every kernel."""
+    if not any(handler is each for each in done):
+        set_up(handler)
+        done.append(handler)
+
+
+_DTYPE_RULES = ("torch._inductor.dtype_propagation:DtypePropagationOpsHandler", "__init__")
 _SHORTCUTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch.utils._traceback:CapturedTraceback", "summary"): _no_stack,
     ("torch._inductor.sizevars", "stride_at"): _expanding,
@@ -30,4 +39,4 @@ _SHORTCUTS: dict[tuple[str, str], Callable[..., Any]] = {
 
 def taken() -> contextlib.AbstractContextManager[None]:
     """A function that a release has moved costs only its shortcut."""
-    return patched_where_present(_SHORTCUTS)
+    return patched_where_present(_SHORTCUTS | {_DTYPE_RULES: functools.partial(_once, [])})
