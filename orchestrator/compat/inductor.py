@@ -70,6 +70,12 @@ def contiguous(tensor: Tensor) -> Tensor:
     return tensor if is_so else tensor.clone(memory_format=torch.contiguous_format)
 
 
+def is_known_contiguous(tensor: Tensor) -> bool:
+    """It puts no condition on a free size. An axis of size 1 may have any stride."""
+    axes = zip(tensor.shape, tensor.stride(), tensor.new_empty(tensor.shape).stride(), strict=True)
+    return all(statically_known_true(size == 1) or statically_known_true(own == usual) for size, own, usual in axes)
+
+
 def compile_library(module: fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]) -> Path:
     """Build with torch's defaults and `options`, and with nothing else that this process has set."""
     # Otherwise a Triton kernel of an earlier build is reused, whose binary went with that build's scratch folder.

@@ -40,11 +40,12 @@ def test_one_library_attends_at_every_size_and_value(inference):
     fast = orchestrator.compile(attend_in_each_way, dynamic=axes | {"bias": {0: "batch", 2: "queries", 3: "keys"}})
 
     def agrees(*tensors):
+        is_long = tensors[0].shape[1] > 1  # An axis of size 1 may have any stride.
         found, expected = fast(*tensors), attend_in_each_way(*tensors)
-        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4, equal_nan=True, check_stride=True)
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4, equal_nan=True, check_stride=is_long)
         return found
 
-    for sizes in [(2, 40, 50), (3, 2, 2), (2, 8, 16), (2, 9, 17), (2, 32, 32), (3, 33, 31), (2, 100, 700)]:
+    for sizes in [(2, 40, 50), (1, 1, 1), (3, 2, 2), (1, 8, 16), (2, 9, 17), (2, 32, 32), (3, 33, 31), (2, 100, 700)]:
         agrees(*operands(*sizes))
 
     query, key, value, bias = operands(2, 40, 50)

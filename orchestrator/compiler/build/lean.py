@@ -18,7 +18,7 @@ from ...cache.store import Cache
 from ...compat import codegen
 from ...errors import CompileError
 from ...timing.log import logger
-from . import toolchain
+from . import loops, toolchain
 from .routines import Routine, called_in, in_order_of_cost, with_calls, with_quick_exp
 
 _DECLARATION = re.compile(r'^(?:CACHE_TORCH_\w+\(\w+\);|extern "C" +void +\w+\([^)]*\);)', re.MULTILINE)
@@ -26,7 +26,7 @@ _RUN = re.compile(r"^void AOTInductorModel::run_impl\(.*^} // AOTInductorModel::
 # Our guards replace torch's checks of the inputs, and only a GPU has a table of kernels. The check of the sizes and
 # strides of what ATen returns is always made: where they are not as traced, the kernels would read wrong numbers.
 _CHECKING = "if (_check_aoti_runtime_check_inputs_env())"
-_OTHER_CHECK = rf'{re.escape(_CHECKING)}(?!.*assert_size_stride\(.*"torch\.ops\.)'
+_OTHER_CHECK = rf'{re.escape(_CHECKING)}(?!.*assert_size_stride\(.*"torch\.ops\.(?!orchestrate\.tiled_))'
 _NEEDLESS = re.compile(rf"^.*(?:__check_inputs_outputs|auto& kernels|{_OTHER_CHECK}).*$", re.MULTILINE)
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 _RUN_NAME = "void AOTInductorModel::run_impl("
@@ -112,10 +112,10 @@ def _with_own_names(text: str, number: int) -> str:
 
 
 def _kernels(sources: Sequence[Source], first_number: int, generated_routines: Sequence[int]) -> str:
-    texts = (
-        _with_own_names(with_quick_exp(source.kernels) if number in generated_routines else source.kernels, number)
-        for number, source in enumerate(sources, first_number)
-    )
+    texts = []
+    for number, source in enumerate(sources, first_number):
+        tuned = with_quick_exp if number in generated_routines else loops.shared_only_if_long
+        texts.append(_with_own_names(tuned(source.kernels), number))
     return "\n".join(texts).replace(_PREFIX, "")
 
 

@@ -42,6 +42,10 @@ def attention(
         return None
     if dropout_p or is_causal or (are_fixed(queries) and queries < _FEWEST_QUERIES):
         return None
+    plain = torch.empty_like(query)
+    is_by_head = inductor.is_known_contiguous(plain)
+    if not is_by_head and not inductor.is_known_contiguous(plain.transpose(1, 2)):
+        return None
     scaled = query * (1 / math.sqrt(depth) if scale is None else scale)
     mask = query.new_zeros(1, 1, 1, keys) if attn_mask is None else attn_mask
     attended = OPERATOR(
@@ -51,8 +55,8 @@ def attention(
         _in_groups(_for_each_query(mask, keys), GROUP),
         queries,
         depth,
-    )
-    return torch.empty_like(query).copy_(attended.transpose(1, 2)), query.new_empty(0)
+    ).transpose(1, 2)
+    return inductor.contiguous(attended) if is_by_head else attended, query.new_empty(0)
 
 
 def _for_each_query(mask: Tensor, keys: int) -> Tensor:

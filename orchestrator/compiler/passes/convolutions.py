@@ -1,7 +1,6 @@
 """Convolutions, and the pools that follow them."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -78,15 +77,22 @@ def _by_patches(setting: Setting, image: Tensor, weight: Tensor, bias: Tensor | 
         patches = image[:, :: geometry.stride[0], :: geometry.stride[1]]
     else:
         patches = _windows(inductor.stored_contiguous(_padded(image, geometry, 0)), weight.shape[2:], geometry)
+        # Copying whole runs of channels and then transposing them takes half as long as gathering each number.
+        patches = inductor.stored_contiguous(patches.movedim(3, 5)).movedim(5, 3)
     matrix = weight.view(len(weight), -1).t()
     batch, height, width = patches.shape[:3]
     rows = inductor.stored_contiguous(patches).view(batch * height * width, len(matrix))
+    return _product(setting, rows, matrix, bias).view(batch, height, width, len(weight))
+
+
+def _product(setting: Setting, rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     if setting.has_wide_vectors or setting.puts_channels_last:
-        product = onednn.product(rows, matrix, bias)
+        product = products.in_tiles(setting, rows, matrix) if setting.has_wide_vectors else None
+        if product is None:
+            return onednn.product(rows, matrix, bias)
     else:
         product = products.by_column_slices(rows, matrix)
-        product = product if bias is None else product + bias
-    return product.view(batch, height, width, len(weight))
+    return product if bias is None else product + bias
 
 
 def _by_shifts(setting: Setting, image: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
@@ -95,9 +101,8 @@ def _by_shifts(setting: Setting, image: Tensor, weight: Tensor, bias: Tensor | N
     if geometry.stride == [1, 1]:  # Each number is then read at every place of the window, and is best computed once.
         padded = inductor.stored_contiguous(padded)
     windows = _windows(padded, weight.shape[2:], geometry)
-    factors = inductor.stored_contiguous(weight[:, 0].permute(1, 2, 0))
-    places = itertools.product(range(weight.shape[2]), range(weight.shape[3]))
-    first, *others = (windows[..., row, column] * factors[row, column] for row, column in places)
+    factors = inductor.stored_contiguous(weight[:, 0].permute(1, 2, 0)).flatten(0, 1)
+    first, *others = (shifted * factor for shifted, factor in zip(_places(windows), factors.unbind(), strict=True))
     return sum(others, first if bias is None else first + bias)
 
 
@@ -122,8 +127,7 @@ def max_pool(
         return None
     plain, indices = torch.ops.aten.max_pool2d_with_indices(x, window, stride, padding, dilation)
     windows = _windows(_padded(x.permute(0, 2, 3, 1), geometry, -math.inf), _pair(window), geometry)
-    places = itertools.product(*map(range, _pair(window)))
-    return _like(plain, functools.reduce(torch.maximum, (windows[..., row, column] for row, column in places))), indices
+    return _like(plain, functools.reduce(torch.maximum, _places(windows))), indices
 
 
 def _padded(image: Tensor, geometry: _Geometry, value: float) -> Tensor:
@@ -136,6 +140,11 @@ def _windows(image: Tensor, window: Sequence[int], geometry: _Geometry) -> Tenso
     for axis, step in enumerate(geometry.dilation):
         image = image.unfold(1 + axis, (window[axis] - 1) * step + 1, geometry.stride[axis])[..., ::step]
     return image
+
+
+def _places(windows: Tensor) -> list[Tensor]:
+    """The image as it is seen from each place of the window, row by row."""
+    return [place for row in windows.unbind(4) for place in row.unbind(4)]
 
 
 def _like(plain: Tensor, image: Tensor) -> Tensor:

@@ -57,14 +57,12 @@ def addmm(
 ) -> Tensor | None:
     if not are_fixed(beta, alpha) or (beta, alpha) != (1, 1) or x.dtype not in _DTYPES:
         return None
-    may_use_onednn = setting.has_wide_vectors and x.dtype == torch.float32
-    if not are_fixed(*weight.shape, *weight.stride()):  # The gradient of a weight is a sum over a free number of rows.
-        is_large = are_fixed(x.shape[0], weight.shape[1]) and x.shape[0] * weight.shape[1] >= _SMALLEST_WEIGHT
-        return onednn.product(x, weight, bias, onednn.INNER) if may_use_onednn and is_large else None
+    if not are_fixed(*weight.shape, *weight.stride()):
+        return _over_free_rows(setting, bias, x, weight)
     if weight.numel() < _SMALLEST_WEIGHT or not (weight.is_contiguous() or weight.t().is_contiguous()):
         return None
     product = in_tiles(setting, x, weight)
-    if product is None and may_use_onednn and not _has_few_rows(setting, x):
+    if product is None and _may_use_onednn(setting, x) and not _has_few_rows(setting, x):
         return onednn.product(x, weight, bias, onednn.NO_AXIS if are_fixed(x.shape[0]) else onednn.ROWS)
     if product is None:
         product = _in_slices(setting, x, weight) if x.dtype == torch.float32 else _in_float32(setting, x, weight)
@@ -72,6 +70,16 @@ def addmm(
         return None
     # A 16-bit result is rounded once, after the bias, as in eager.
     return (product if bias is None else product + bias).to(x.dtype)
+
+
+def _over_free_rows(setting: Setting, bias: Tensor | None, x: Tensor, weight: Tensor) -> Tensor | None:
+    """The gradient of a weight is a sum over a free number of rows."""
+    is_large = are_fixed(x.shape[0], weight.shape[1]) and x.shape[0] * weight.shape[1] >= _SMALLEST_WEIGHT
+    return onednn.product(x, weight, bias, onednn.INNER) if is_large and _may_use_onednn(setting, x) else None
+
+
+def _may_use_onednn(setting: Setting, x: Tensor) -> bool:
+    return setting.has_wide_vectors and x.dtype == torch.float32
 
 
 def in_tiles(setting: Setting, x: Tensor, weight: Tensor) -> Tensor | None:
