@@ -6,7 +6,7 @@ that might compare a copy by `is` halts the dry run.
 
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -56,15 +56,19 @@ def _copy_of(value: Any) -> Any:
     return value if is_unique else pickle.loads(pickle.dumps(value))
 
 
-class Identities(NamedTuple):
+class Identities:
     """The parts of a result that are not made anew, each by the id of its outline, or of a dict's key itself."""
 
-    given: dict[int, int]
-    """Its position among the `values` of the call's leaves."""
-    held: dict[int, Any]
-    """The model's own object."""
-    repeated: dict[int, int]
-    """The id of an earlier outline of the same object."""
+    def __init__(self) -> None:
+        self.given: dict[int, int] = {}
+        """Its position among the `values` of the call's leaves."""
+        self.held: dict[int, Any] = {}
+        """The model's own object."""
+        self.repeated: dict[int, int] = {}
+        """The id of an earlier outline of the same object."""
+
+    def __bool__(self) -> bool:
+        return bool(self.given or self.held or self.repeated)
 
 
 class Restorer(tree.Builder):

@@ -168,7 +168,7 @@ class _Results(tree.Leaves):
     def __init__(self, boxes: list[Any], interceptor: Interceptor, copies: dict[int, int]) -> None:
         super().__init__(boxes, interceptor.size_text)
         self._seen, self._has_stand_ins = interceptor.reach.seen, bool(interceptor.stand_ins)
-        self.identities = Identities({}, {}, {})
+        self.identities = Identities()
         self._copies = copies
         self._first: dict[int, int] = {}  # By the id of a tuple or a free number, that of its first outline.
 

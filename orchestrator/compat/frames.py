@@ -3,9 +3,11 @@
 import abc
 import collections
 import gc
+import operator
 import os
 import sys
 from collections.abc import Callable
+from itertools import chain
 from types import FrameType
 from typing import Any
 
@@ -15,9 +17,12 @@ READS_A_VARIABLE = type(os.environ).__getitem__.__code__
 READS_ALL_VARIABLES = (type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__)
 NAMED_TUPLE_NAMES = collections.namedtuple("Pair", "first").__new__.__code__.co_names
 """Those in a named tuple's constructor, which is generated, and so has no file that tells whose code it is."""
+HAS_DICT_VERSIONS = sys.version_info < (3, 12)
+"""Whether a dict has a word that changes with any of its entries. In later releases only its length shows."""
 LAZY_ANNOTATIONS = ("__annotate__",) if sys.version_info >= (3, 14) else ()
 """The field that computes a function's annotations once they are asked for."""
 ANNOTATIONS_IN_A_CLASS = ("__annotations__", "__annotations_cache__", "__annotate__", "__annotate_func__")
+_OTHER_DICTS_OF_A_FUNCTION = operator.attrgetter("__globals__", "__builtins__", "__dict__", "__kwdefaults__")
 
 # Python 3.11 runs all code slowly while there is a trace function. Later releases do not, and instead rewrite every
 # running function each time that one is set, so there it is quicker to leave it on.
@@ -55,14 +60,17 @@ def refresh_variables(frame: FrameType) -> None:
         frame.f_locals  # noqa: B018
 
 
-def annotations_of(owner: Any) -> dict[str, Any] | None:
-    """Those of a function or a class. Python makes the dict when it is first asked for, and until then this is None."""
-    if not issubclass(type(owner), type):
-        others = {id(owner.__globals__), id(owner.__builtins__), id(vars(owner)), id(owner.__kwdefaults__)}
-        held = [each for each in gc.get_referents(owner) if id(each) not in others]
-    else:
-        held = [*map(vars(owner).get, ANNOTATIONS_IN_A_CLASS)]
-    return next((each for each in held if type(each) is dict), None)
+def with_annotations(functions: list[Any]) -> list[Any]:
+    """Those whose annotations anyone has asked for. Python makes the dict only then, and may run code to do so."""
+    others = {*map(id, chain.from_iterable(map(_OTHER_DICTS_OF_A_FUNCTION, functions)))}
+    made = {id(each) for each in gc.get_referents(*functions) if type(each) is dict} - others
+    return [each for each in functions if not made.isdisjoint(map(id, gc.get_referents(each)))]
+
+
+def annotations_in(classes: list[type]) -> list[dict[str, Any]]:
+    """The same dicts of these classes."""
+    held = (namespace.get(name) for namespace in map(vars, classes) for name in ANNOTATIONS_IN_A_CLASS)
+    return [each for each in held if type(each) is dict]
 
 
 def refused_by(kind: type) -> list[Any]:

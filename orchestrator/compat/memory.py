@@ -9,11 +9,13 @@ import functools
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import CellType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+
+from . import frames
 
 Words = tuple[int, ...]
 """Positions in an object, in pointers from its start. They are negative for what Python keeps in front of it."""
@@ -22,12 +24,9 @@ _WORD = 8
 _CLASS, _LENGTH, _VERSION, _MANAGED_DICT = 1, 2, 3, -3
 _HAS_A_MANAGED_DICT = 1 << 4
 
-HAS_DICT_VERSIONS = sys.version_info < (3, 12)
-"""Whether a dict has a word that changes with any of its entries. In later releases only its length shows."""
-
 
 def words_of_dict() -> Words:
-    return (_VERSION if HAS_DICT_VERSIONS else _LENGTH,)
+    return (_VERSION if frames.HAS_DICT_VERSIONS else _LENGTH,)
 
 
 def words_of_order() -> Words:
@@ -35,14 +34,9 @@ def words_of_order() -> Words:
     return _all_words(OrderedDict)
 
 
-def words_of_field(owner: Any, field: str) -> Words:
-    """Some of these change whenever that field does. Empty where that is not known."""
-    kind: Any = type(owner)
-    return _words_of_field(kind, field)
-
-
 @functools.lru_cache(maxsize=4096)
-def _words_of_field(kind: Any, field: str) -> Words:
+def words_of_field(kind: Any, field: str) -> Words:
+    """Some of these change whenever that field of such an object does. Empty where that is not known."""
     if field == "__class__":
         return (_CLASS,)
     if kind in (FunctionType, CellType):
@@ -56,13 +50,14 @@ def _words_of_field(kind: Any, field: str) -> Words:
     return _all_words(kind) if is_slot else ()
 
 
-def reader(places: Iterable[tuple[Any, Words]]) -> Callable[[], bytes]:
+def reader(places: Mapping[Words, Iterable[Any]]) -> Callable[[], bytes]:
     """A function that gives those words of those objects. The caller must keep the objects alive."""
     # The array begins at the second word of memory, since NumPy takes no null pointer.
-    starts = {(id(owner) // _WORD - 1, words) for owner, words in places}
-    indices = np.array(sorted(start + word for start, words in starts for word in words), np.intp)
+    starts = {words: np.array([*{*map(id, owners)}], np.intp) // _WORD - 1 for words, owners in places.items() if words}
+    indices = np.concatenate([np.add.outer(found, words).ravel() for words, found in starts.items()])
+    indices.sort()
     take = _all_of_memory()
-    return lambda: take(indices).tobytes()
+    return (lambda: take(indices).tobytes()) if len(indices) else bytes
 
 
 @functools.cache
@@ -70,16 +65,18 @@ def is_as_expected() -> bool:
     """Whether this Python lays its objects out as this file assumes. One without the GIL, for example, does not."""
     if sys.implementation.name != "cpython" or object.__basicsize__ != 2 * _WORD or sys.maxsize < 1 << 32:
         return False
-    sample, ordered = type("Sample", (), {})(), OrderedDict(first=1, second=2)
+    kind: Any = type("Sample", (), {})
+    sample, ordered = kind(), OrderedDict(first=1, second=2)
     attributes = vars(sample)
-    order = reader([(ordered, words_of_order())])
+    order = reader({words_of_order(): [ordered]})
     before = order()
     ordered.move_to_end("first")
     return (
-        _word(sample, _CLASS) == id(type(sample))
-        and [_word(sample, at) for at in words_of_field(sample, "__dict__")] == [id(attributes)]
+        _word(sample, _CLASS) == id(kind)
+        and [_word(sample, at) for at in words_of_field(kind, "__dict__")] == [id(attributes)]
         and _word(ordered, _LENGTH) == len(ordered)
         and order() != before
+        and all(_words_of_classes().values())
     )
 
 
@@ -92,14 +89,16 @@ def _all_words(kind: type) -> Words:
 def _words_of_classes() -> dict[str, Words]:
     """These move from release to release, so they are looked for in a sample."""
     sample = type("Sample", (), {"__qualname__": "Outer.Sample"})
+    words = _all_words(type)
+    held = np.frombuffer(reader({words: [sample]})(), np.uint64).tolist()
     return {
-        field: tuple(at for at in _all_words(type) if _word(sample, at) == id(getattr(sample, field)))
+        field: tuple(at for at, pointer in zip(words, held, strict=True) if pointer == id(getattr(sample, field)))
         for field in ("__name__", "__qualname__", "__mro__")
     }
 
 
 def _word(owner: Any, at: int) -> int:
-    return int.from_bytes(reader([(owner, (at,))])(), sys.byteorder)
+    return int.from_bytes(reader({(at,): [owner]})(), sys.byteorder)
 
 
 @functools.cache

@@ -185,7 +185,7 @@ def make_binding(executable: Executable, match: Match, known: Iterable[Snapshot]
         run.updates,
         assignments,
         run.writes,
-        run.identities if any(run.identities) else None,
+        run.identities or None,
     )
     binding = Binding(executable, call, plan, watch)
     binding.listing, binding.entry, binding.doubt = match.request.listing(), match.request.entry, match.recording.doubt

@@ -5,9 +5,7 @@ and class in reach, whoever's it is. That costs a call next to nothing, since it
 """
 
 import abc
-import operator
 from collections.abc import Iterable
-from itertools import repeat
 from types import FunctionType
 from typing import Any
 
@@ -15,38 +13,39 @@ from ..compat import frames
 from . import natives
 from .snapshot import Notes
 
-_OF_FUNCTIONS = ("__name__", "__qualname__", "__doc__", "__module__", "__code__", "__defaults__", "__kwdefaults__")
-_OF_FUNCTIONS += ("__dict__", *frames.LAZY_ANNOTATIONS)  # type: ignore[assignment]
+_OF_FUNCTIONS = (
+    *("__name__", "__qualname__", "__doc__", "__module__", "__dict__"),
+    *("__code__", "__defaults__", "__kwdefaults__", *frames.LAZY_ANNOTATIONS),
+)
 _OF_CLASSES = ("__name__", "__qualname__", "__mro__", "__class__")
-_IN_A_CLASS = frozenset({"__doc__", "__module__", *frames.ANNOTATIONS_IN_A_CLASS})
-_read_function, _read_class = operator.attrgetter(*_OF_FUNCTIONS), operator.attrgetter(*_OF_CLASSES)
+_IN_A_CLASS = ("__doc__", "__module__", *frames.ANNOTATIONS_IN_A_CLASS)
 _WAYS_TO_DEFAULTS = frozenset({"__defaults__", "__kwdefaults__", "signature", "getfullargspec"})
 _WAYS_TO_ANNOTATIONS = frozenset({"__annotations__", "annotation", "annotations", "get_annotations", "get_type_hints"})
 
 
 def handed_out(seen: Iterable[Any], names: set[str]) -> list[Any]:
     """The defaults and annotations that code with these `names` can get hold of, and so look into."""
+    functions, classes = _functions_and_classes(seen)
     found: list[Any] = []
     if not names.isdisjoint(_WAYS_TO_DEFAULTS):
-        found += [
-            held for each in seen if type(each) is FunctionType for held in (each.__defaults__, each.__kwdefaults__)
-        ]
+        found += [held for each in functions for held in (each.__defaults__, each.__kwdefaults__) if held]
     if not names.isdisjoint(_WAYS_TO_ANNOTATIONS):
-        found += [frames.annotations_of(each) for each in seen if type(each) is FunctionType or _is_a_class(each)]
+        found += [each.__annotations__ for each in frames.with_annotations(functions)] + frames.annotations_in(classes)
     return found
 
 
 def note(seen: Iterable[Any], notes: Notes) -> None:
     """Call this after the forward, which cannot have changed any of it."""
-    for value in seen:
-        if type(value) is FunctionType:
-            notes.fields += zip(repeat(value), _OF_FUNCTIONS, _read_function(value))
-            if value.__kwdefaults__:
-                notes.note_contents(value, "__kwdefaults__")
-            if frames.annotations_of(value) is not None:
-                notes.note_contents(value, "__annotations__")
-        elif _is_a_class(value):
-            _note_class(value, notes)
+    functions, classes = _functions_and_classes(seen)
+    notes.note_alike(functions, _OF_FUNCTIONS)
+    notes.note_alike(classes, _OF_CLASSES)
+    defaults = [each.__kwdefaults__ for each in functions if each.__kwdefaults__]
+    notes.containers += [(table, table.copy()) for table in defaults + frames.annotations_in(classes)]
+    for function in frames.with_annotations(functions):
+        notes.note_contents(function, "__annotations__")
+    for namespace in map(vars, classes):
+        for name in filter(namespace.__contains__, _IN_A_CLASS):
+            notes.note_slot(namespace, name)
 
 
 def note_registrations(seen: Iterable[Any], notes: Notes, are_all_asked: bool) -> None:
@@ -75,14 +74,7 @@ class _Refusals:
         return True
 
 
-def _note_class(kind: type, notes: Notes) -> None:
-    namespace = vars(kind)
-    notes.fields += zip(repeat(kind), _OF_CLASSES, _read_class(kind))
-    for name in sorted(_IN_A_CLASS.intersection(namespace)):
-        notes.note_slot(namespace, name)
-    if (annotations := frames.annotations_of(kind)) is not None:
-        notes.containers.append((annotations, annotations.copy()))
-
-
-def _is_a_class(value: Any) -> bool:
-    return issubclass(type(value), type) and natives.is_python_class(value)
+def _functions_and_classes(seen: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    callables: list[Any] = [*filter(callable, seen)]
+    classes = [each for each in callables if issubclass(type(each), type) and natives.is_python_class(each)]
+    return [each for each in callables if type(each) is FunctionType], classes

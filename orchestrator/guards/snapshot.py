@@ -14,17 +14,17 @@ import gc
 import os
 import weakref
 import zlib
-from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain
-from operator import call, is_
+from operator import attrgetter, call, is_
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..compat import frames, memory, private, purity
+from ..compat import frames, private, purity
 
 ABSENT: Any = object()
 
@@ -44,6 +44,8 @@ class Notes:
         """The namespaces of classes and of the user's Python modules, by their ids. Their sizes are watched."""
         self.fields: list[tuple[Any, str, Any]] = []
         """What `getattr` reaches in no dict: a closure's cell, a slot, a function's defaults."""
+        self.alike: list[tuple[list[Any], tuple[str, ...], list[Any]]] = []
+        """The same in bulk: functions or classes, the fields that each has, and all that those held."""
         self.polls: list[tuple[Callable[[], Any], Any]] = []
         """A function that reads something anew, and the very object that it gave."""
         self.readings: list[tuple[Callable[[], Any], Any]] = []
@@ -78,6 +80,9 @@ class Notes:
         else:
             self.fields.append((owner, field, value))
         return value
+
+    def note_alike(self, owners: list[Any], fields: tuple[str, ...]) -> None:
+        self.alike.append((owners, fields, [*_read_alike(owners, fields)]))
 
     def note_cache(self, function: Any) -> None:
         """Call this after the forward. A cached function may be run once for each key, so its filling is no change."""
@@ -127,16 +132,18 @@ class Notes:
 class Snapshot:
     def __init__(self, notes: Notes) -> None:
         self._dicts, self._fields, self._orders = _Dicts(notes), notes.fields, notes.orders
+        self._alike = notes.alike
         sequences = [(now, old) for now, old in notes.containers if not isinstance(now, dict)]
         self._sequences, self._lengths = [now for now, _ in sequences], [len(old) for _, old in sequences]
         self._polls = [poll for poll, _ in notes.polls]
         self._values = [*chain.from_iterable(old for _, old in sequences), *(old for _, old in notes.polls)]
         self._readers, self._readings = [read for read, _ in notes.readings], [old for _, old in notes.readings]
         self._weights = [(table, old) for name, table, old in notes.tables if old and name in private.OWNED_TABLES]
-        # The words are found at the first check, which a process's first call does not wait for.
+        # To find the words takes 2 ms for MiniLM. That is left to the second check, so no first result waits for it.
+        self._has_been_checked = False
         self._read_words: Callable[[], Any] | None = None
         self._words: Any = None
-        self._fields_without_words = self._fields
+        self._fields_without_words: list[tuple[Any, str, Any]] = []
 
     def holds(self) -> bool:
         try:
@@ -144,7 +151,7 @@ class Snapshot:
             if (words := read()) != self._words and not self._check_anew(read, words):
                 return False
             return (
-                (memory.HAS_DICT_VERSIONS or self._dicts.have_same_entries())
+                (frames.HAS_DICT_VERSIONS or self._dicts.have_same_entries())
                 and (not self._fields_without_words or _are_as_noted(self._fields_without_words))
                 and [*map(len, self._sequences)] == self._lengths
                 and all(map(is_, chain(*self._sequences, map(call, self._polls)), self._values))
@@ -157,8 +164,9 @@ class Snapshot:
         """Look at all that the words stand for. They also change where a change is undone."""
         holds = (
             self._dicts.have_same_lengths()
-            and (not memory.HAS_DICT_VERSIONS or self._dicts.have_same_entries())
+            and (not frames.HAS_DICT_VERSIONS or self._dicts.have_same_entries())
             and _are_as_noted(self._fields)
+            and all(all(map(is_, _read_alike(owners, fields), old)) for owners, fields, old in self._alike)
             and all(all(map(is_, OrderedDict.__iter__(table), keys)) for table, keys in self._orders)
         )
         if holds and read() == words:  # Otherwise another thread has written meanwhile.
@@ -166,13 +174,30 @@ class Snapshot:
         return holds
 
     def _find_words(self) -> Callable[[], Any]:
+        """Where it gives `object`, no two answers are equal, and so all is checked anew."""
+        if not self._has_been_checked:
+            self._has_been_checked = True
+            return object
+        from ..compat import memory
+
         if not memory.is_as_expected():
-            return object  # No two of these are equal, so all is checked anew each time.
-        words = [memory.words_of_field(owner, field) for owner, field, _ in self._fields]
-        places = [(owner, found) for (owner, _, _), found in zip(self._fields, words, strict=True)]
-        places += [(table, memory.words_of_order()) for table, _ in self._orders]
-        places += [(table, memory.words_of_dict()) for table in self._dicts.tables()]
-        self._fields_without_words = [field for field, found in zip(self._fields, words, strict=True) if not found]
+            return object
+        places: dict[memory.Words, list[Any]] = defaultdict(list)
+        places[memory.words_of_dict()] += self._dicts.tables()
+        places[memory.words_of_order()] += [table for table, _ in self._orders]
+        kind: Any
+        for owners, fields, _ in self._alike:
+            for kind in {*map(type, owners)}:
+                for words in {memory.words_of_field(kind, field) for field in fields}:
+                    places[words] += [owner for owner in owners if type(owner) is kind]
+        without_words = []
+        for owner, field, old in self._fields:
+            kind = type(owner)
+            if words := memory.words_of_field(kind, field):
+                places[words].append(owner)
+            else:
+                without_words.append((owner, field, old))
+        self._fields_without_words = without_words
         self._read_words = memory.reader(places)
         return self._read_words
 
@@ -188,42 +213,56 @@ class Snapshot:
     def _listing(self) -> tuple[Any, list[Any]]:
         """What must be equal in two snapshots that check the same, and what must be identical."""
         places = self._dicts.names, [field for _, field, _ in self._fields], self._lengths, self._readings
-        keys = chain.from_iterable(keys for _, keys in self._orders)
-        return places, [*self._values, *self._dicts.values, *(old for _, _, old in self._fields), *keys]
+        others = chain.from_iterable(note[-1] for note in (*self._orders, *self._alike))
+        return places, [*self._values, *self._dicts.values, *(old for _, _, old in self._fields), *others]
 
 
 class _Dicts:
-    """Attributes, tables, globals and classes, which are most of what is watched."""
+    """Attributes, tables, globals and classes, which are most of what is watched. Lists are made when first needed."""
 
     def __init__(self, notes: Notes) -> None:
-        pairs = notes.attributes + [
-            (now, old) for *_, now, old in notes.tables + notes.containers if isinstance(now, dict)
+        self._pairs = notes.attributes + [
+            (note[-2], note[-1]) for note in notes.tables + notes.containers if isinstance(note[-2], dict)
         ]
-        slots, classes = notes.own_slots(), [*notes.classes.values()]
-        filled = [(now, old) for now, old in pairs if old]
-        self._filled = [now for now, _ in filled]
-        self._views = [view(now) for view in (dict.keys, dict.values) for now in self._filled]
-        self._namespaces, self.names = [owner for owner, _, _ in slots], [name for _, name, _ in slots]
-        self._getters = [owner.get for owner in self._namespaces]
-        copies = [old for _, old in filled]
-        self.values = [*chain(*copies), *chain(*map(dict.values, copies)), *(slot[2] for slot in slots)]
+        self._slots = notes.own_slots()
         # A class that gains a method may override one.
-        self._sized = [now for now, _ in pairs] + gc.get_referents(*classes)
-        self._lengths = [len(old) for _, old in pairs] + [*map(len, classes)]
+        self._classes = gc.get_referents(*notes.classes.values())
+        self._class_lengths = [*map(len, self._classes)]
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [name for _, name, _ in self._slots]
+
+    @functools.cached_property
+    def values(self) -> list[Any]:
+        copies = [old for _, old in self._pairs if old]
+        return [*chain(*copies), *chain(*map(dict.values, copies)), *(old for _, _, old in self._slots)]
+
+    @functools.cached_property
+    def _ways_to_values(self) -> tuple[list[Any], list[Any], list[Any]]:
+        filled = [now for now, old in self._pairs if old]
+        return filled, [*map(dict.keys, filled), *map(dict.values, filled)], [owner.get for owner, _, _ in self._slots]
 
     def tables(self) -> list[dict[Any, Any]]:
         """The dicts themselves, where a class shows only a view of its own."""
-        views = [owner for owner in self._namespaces if type(owner) is MappingProxyType]
-        return [*self._sized, *gc.get_referents(*views), *(each for each in self._namespaces if isinstance(each, dict))]
+        views = [owner for owner, _, _ in self._slots if type(owner) is MappingProxyType]
+        namespaces = [owner for owner, _, _ in self._slots if isinstance(owner, dict)]
+        return [*(now for now, _ in self._pairs), *self._classes, *gc.get_referents(*views), *namespaces]
 
     def have_same_lengths(self) -> bool:
-        return [*map(dict.__len__, self._sized)] == self._lengths
+        are_same = all(dict.__len__(now) == len(old) for now, old in self._pairs)
+        return are_same and [*map(len, self._classes)] == self._class_lengths
 
     def have_same_entries(self) -> bool:
         """A copy of a list touches its objects in so tight a loop that the CPU fetches many at once."""
-        self._filled.copy()  # The views lead to these.
-        present = chain(chain.from_iterable(self._views.copy()), map(call, self._getters, self.names))
+        filled, views, getters = self._ways_to_values
+        filled.copy()  # The views lead to these.
+        present = chain(chain.from_iterable(views.copy()), map(call, getters, self.names))
         return all(map(is_, present, self.values.copy()))
+
+
+def _read_alike(owners: list[Any], fields: tuple[str, ...]) -> Iterator[Any]:
+    return chain.from_iterable(map(attrgetter(*fields), owners))
 
 
 def _are_as_noted(fields: list[tuple[Any, str, Any]]) -> bool:

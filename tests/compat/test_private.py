@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from orchestrator.compat import memory, private
+from orchestrator.compat import frames, memory, private
 
 
 @pytest.mark.parametrize(
@@ -31,11 +31,11 @@ def test_tensor_guard(other, fits, fits_geometry):
     assert [guard(other) for guard in guards] == [fits, fits_geometry]
 
 
-@pytest.mark.skipif(not memory.HAS_DICT_VERSIONS, reason="only Python 3.11 has it")
+@pytest.mark.skipif(not frames.HAS_DICT_VERSIONS, reason="only Python 3.11 has it")
 def test_a_dicts_version_changes_with_an_attribute_even_in_hot_code():
     holder, versions = type("Holder", (), {})(), set()
     module = nn.Module()
-    readers = [memory.reader([(table, memory.words_of_dict())]) for table in (vars(holder), module._forward_hooks)]
+    readers = [memory.reader({memory.words_of_dict(): [table]}) for table in (vars(holder), module._forward_hooks)]
     for number in range(1000, 1200):
         holder.value = number
         with module.register_forward_hook(print):

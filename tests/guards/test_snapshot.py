@@ -10,7 +10,7 @@ import torch
 from support.models import Lambda, mlp
 from torch import nn
 
-from orchestrator.compat import memory
+from orchestrator.compat import frames, memory
 from orchestrator.guards import bytecode
 from orchestrator.guards.reach import Reach
 from orchestrator.guards.snapshot import Snapshot
@@ -56,11 +56,12 @@ def watched():
 )
 def test_it_holds_until_something_that_the_forward_reads_changes(change, holds, python, monkeypatch):
     if python == "without versions of dicts":
-        monkeypatch.setattr(memory, "HAS_DICT_VERSIONS", False)
+        monkeypatch.setattr(frames, "HAS_DICT_VERSIONS", False)
     elif python == "with another layout":
         monkeypatch.setattr(memory, "is_as_expected", bool)
     model, snapshot = watched()
     assert snapshot.holds()
+    assert snapshot.holds()  # From the second check on, it goes by the words of memory.
     change(model)
     assert snapshot.holds() == holds
 
