@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from ..arguments.tree import SYMBOLIC, Leaves
 from . import bytecode, origins
 from .bytecode import Expression, Use
-from .places import CANNOT_TELL, NEW, values_of
+from .places import CANNOT_TELL, NEW, parts_of, values_of
 from .reach import Reach
 
 _STAND_INS = "orchestrator.capture"
 """The package that has their classes."""
-_TYPE, _GETATTR = Expression("global", "type"), Expression("global", "getattr")
+_TYPE, _GETATTR, _ISINSTANCE = (Expression("global", name) for name in ("type", "getattr", "isinstance"))
 
 
 class ArgumentGuard:
@@ -80,6 +80,10 @@ def may_tell_a_parameter(parameters: set[int], use: Use, frame: FrameType) -> bo
         values = values_of(target.of, frame)
     elif use.action == "call" and target.of == _GETATTR and Expression("constant", "__class__") in target.arguments:
         values = values_of(target.arguments[0], frame)
+    elif use.action == "call" and target.of == _ISINSTANCE and len(target.arguments) == 2:
+        # As in `isinstance(x, type(self.weight))`. Code that names the class is left to the `ArgumentGuard`.
+        asked = [kind for each in values_of(target.arguments[1], frame) for kind in (each, *parts_of(each))]
+        values = values_of(target.arguments[0], frame) if any(kind is nn.Parameter for kind in asked) else []
     return any(_is_unknown(value) or id(value) in parameters for value in values)
 
 

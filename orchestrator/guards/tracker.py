@@ -177,7 +177,7 @@ class Tracker:
             return True
         if self.copies and bytecode.may_compare_identities(code):
             return True
-        if self.parameters and bytecode.may_ask_for_a_class(code):
+        if self.parameters and ("isinstance" in code.co_names or bytecode.may_ask_for_a_class(code)):
             return True
         if not _INTROSPECTING_NAMES.isdisjoint(code.co_names) and origins.is_users(code):
             return True

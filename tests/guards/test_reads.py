@@ -669,6 +669,7 @@ def test_a_registration_that_changes_no_answer_costs_no_replay(monkeypatch):
 
 
 PAIR, WORD, LARGE = (1, 2), "word", 1000
+WEIGHT = torch.nn.Parameter(rows(), requires_grad=False)
 
 
 @pytest.mark.parametrize(
@@ -679,6 +680,7 @@ PAIR, WORD, LARGE = (1, 2), "word", 1000
         (lambda first, second: first in [second], [[np.nan, np.nan], [np.nan, float("nan")]]),
         (lambda x: x.__class__ is torch.Tensor, [[torch.nn.Parameter(rows(), requires_grad=False)], [rows()]]),
         (lambda x: type(x).__name__, [[rows()], [torch.nn.Parameter(rows(), requires_grad=False)]]),
+        (lambda x: isinstance(x, type(WEIGHT)), [[rows()], [copy.deepcopy(WEIGHT)]]),
         (lambda word: word is WORD, [["a"], ["b"], [WORD], [WORD.upper().lower()]]),
         (lambda table: next(iter(table)) is WORD, [[{WORD: 1}], [{WORD.upper().lower(): 1}]]),
         (
@@ -687,7 +689,7 @@ PAIR, WORD, LARGE = (1, 2), "word", 1000
         ),
         (lambda pair: operator.is_(pair, PAIR), [[PAIR], [(*PAIR,)]]),
     ],
-    ids=["keys", "tuples", "nan", "class", "type", "strings", "key", "numbers", "operator"],
+    ids=["keys", "tuples", "nan", "class", "type", "instance", "strings", "key", "numbers", "operator"],
 )
 def test_equal_arguments_that_a_forward_can_tell_apart(ask, calls):
     ask = types.FunctionType(as_installed(ask.__code__), globals())
