@@ -8,9 +8,10 @@ Decoding takes about a millisecond for a long function, so the quick tests come 
 import dis
 import functools
 import re
+import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, pairwise
 from types import CodeType
 from typing import Any, Literal, NamedTuple
@@ -69,6 +70,13 @@ _ON_GLOBALS = [
     for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
     if name in dis.opmap
 ]
+# The same for the usual uses of a name. From Python 3.12 an attribute's has a bit that marks a method.
+_LOADS = {
+    dis.opmap[name]: int(name == "LOAD_GLOBAL" or sys.version_info >= (3, 12))
+    for name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+    if dis.opmap.get(name, 256) < 256
+}
+_ALWAYS_OF_NOTE = {*dis.hasname, *map(dis.opmap.get, (*_WRITES, "STORE_DEREF", "DELETE_DEREF"))} - _LOADS.keys()
 _NO_WAY_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 
 
@@ -127,6 +135,21 @@ def may_write(code: CodeType) -> bool:
     if has(code, *_WRITES) or (code.co_freevars and has(code, "STORE_DEREF", "DELETE_DEREF")):
         return True
     return any(map(code.co_code.__contains__, _UPDATE_BYTES))
+
+
+def lines_with(code: CodeType, names: Collection[str]) -> set[int]:
+    """All the lines that write or use one of `names`, and perhaps a few more. It decodes nothing."""
+    spellings = [*_UPDATE_BYTES]
+    for index in [index for index, name in enumerate(code.co_names) if name in names]:
+        for operation, shift in _LOADS.items():  # Of a long argument, only the lowest byte is compared.
+            spellings += [bytes([operation, (index << shift | flag) & 255]) for flag in {0, shift}]
+    content = code.co_code
+    spellings = [*filter(content.__contains__, spellings)]
+    return {
+        line or 0
+        for start, end, line in code.co_lines()
+        if not _ALWAYS_OF_NOTE.isdisjoint(content[start:end:2]) or any(map(content[start:end].count, spellings))
+    }
 
 
 def may_compare_identities(code: CodeType) -> bool:

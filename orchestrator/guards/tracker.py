@@ -42,6 +42,7 @@ class Tracker:
         self.parameters: set[int] = set()
         """The ids of the stand-ins for inputs that are Parameters, which their class would tell."""
         self._follows_lines: dict[int, bool] = {}  # By the id of each code that has run.
+        self._waking_lines: dict[int, set[int] | None] = {}  # Likewise. None once each of its lines is examined.
         self._kept: list[CodeType] = []  # An id is unique only while its object lives.
         self._opaque_names: set[str] = set()
         self._is_aside = self._follows_all = False
@@ -167,6 +168,9 @@ class Tracker:
         return bool(facts.misses > before and (facts.maxsize is None or facts.currsize < facts.maxsize))
 
     def _is_notable(self, code: CodeType) -> bool:
+        return bytecode.may_write(code) or not _NOTABLE_NAMES.isdisjoint(code.co_names) or self._needs_each_line(code)
+
+    def _needs_each_line(self, code: CodeType) -> bool:
         if self._follows_all and origins.is_users(code):
             return True
         if self.reach.arrays and origins.is_users(code):
@@ -180,8 +184,6 @@ class Tracker:
         if self.parameters and ("isinstance" in code.co_names or bytecode.may_ask_for_a_class(code)):
             return True
         if not _INTROSPECTING_NAMES.isdisjoint(code.co_names) and origins.is_users(code):
-            return True
-        if bytecode.may_write(code) or not _NOTABLE_NAMES.isdisjoint(code.co_names):
             return True
         return not self._opaque_names.isdisjoint((*code.co_names, *code.co_freevars, *code.co_varnames))
 
@@ -204,6 +206,7 @@ class Tracker:
             return
         new = self.reach.opaque.keys() - self._opaque_names
         self._opaque_names |= new
+        self._waking_lines = {identity: None for identity, lines in self._waking_lines.items() if lines is None}
         for identity, code in self.reach.entered.items():
             if not new.isdisjoint((*code.co_names, *code.co_freevars)):
                 self._follows_lines.pop(identity, None)
@@ -216,8 +219,19 @@ class Tracker:
                         self._examine_read(frame, use.target)
             frame = frame.f_back
 
+    def _is_dormant(self, frame: FrameType) -> bool:
+        """Code that is followed for a write or a name is decoded only once it comes to such a line. Few do."""
+        code, known = frame.f_code, self._waking_lines
+        if id(code) not in known:
+            known[id(code)] = None if self._needs_each_line(code) else bytecode.lines_with(code, _NOTABLE_NAMES)
+        if frame.f_lineno in (known[id(code)] or ()) or self._follows_all or self.reach.arrays:
+            known[id(code)] = None
+        return known[id(code)] is not None
+
     def _examine_line(self, frame: FrameType) -> None:
         self.after_line(frame)
+        if self._is_dormant(frame):
+            return
         if self.copies and arguments.may_identify(self.copies, frame):
             self.before_telling(frame)
         for use in self._past_plain_getters(frame):
