@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
+import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -32,7 +33,8 @@ WRITE_ATEN_CALL: Hook = ir.FallbackKernel, "codegen"
 """(call, wrapper) writes the C++ of one such call."""
 WRITE_INDEX_PUT: Hook = CppWrapperCpu, "_generate_index_put_fallback"
 WRITE_SCATTER: Hook = CppWrapperCpu, "_generate_scatter_fallback"
-"""(wrapper, ...) write the C++ of these two calls of ATen's, through `wrapper.writeline`."""
+WRITE_CALL_BY_NAME: Hook = CppWrapperCpu, "generate_fallback_kernel_with_runtime_lookup_aot"
+"""(wrapper, ...) write the C++ of these calls, through `wrapper.writeline`."""
 LIST_ARGUMENTS: Hook = serialize.GraphModuleSerializer, "serialize_inputs"
 """(self, operator, args, kwargs) describes a call by name for the runner."""
 LOAD_PATTERNS: Hook = joint_graph, "lazy_init"
@@ -66,6 +68,13 @@ MAKE_CONSTANT: Hook = OpsWrapper, "constant"
 """(self, value, dtype) gives a number inside a loop."""
 WARN_OF_COMPLEX: Hook = lowering, "_warn_complex_not_supported"
 WARN_OF_CALL_BY_NAME: Hook = ir.log, "warning"
+
+_FIRST_DTYPES = "BYTE CHAR SHORT INT LONG HALF FLOAT DOUBLE COMPLEXHALF COMPLEXFLOAT COMPLEXDOUBLE BOOL"
+_NUMBERS_IN_ATEN = {
+    "as_scalar_type": {name: number for number, name in enumerate(_FIRST_DTYPES.split())} | {"BFLOAT16": 15},
+    "as_layout": {"Strided": 0},
+    "as_memory_format": {"ContiguousFormat": 0, "PreserveFormat": 1, "ChannelsLast": 2, "ChannelsLast3d": 3},
+}
 
 
 def may_have_negative_dividend(formula: Any) -> bool:
@@ -133,6 +142,14 @@ def _hint(size: Any) -> Any:
 def call_by_name(call: ir.FallbackKernel) -> None:
     """Have the runner look this operator up in the dispatcher, even though it has a function in the C interface."""
     call.use_runtime_dispatch = True
+
+
+def as_the_runner_reads(described: list[Any]) -> list[Any]:
+    """The arguments of a call by name. The runner of torch 2.11 would take a dtype for the one after it, and so on."""
+    for item in described if torch.__version__ < "2.12" else ():
+        if numbers := _NUMBERS_IN_ATEN.get(kind := str(item.arg.type)):
+            item.arg = item.arg.create(**{kind: numbers[item.arg.value.name]})
+    return described
 
 
 def in_place_form(operator: Any) -> Any:

@@ -190,7 +190,9 @@ def _difference(case: Case, call: list[Tensor], found: Results, expected: Result
     for name in expected:
         if _aliases(found, name) - _aliases(expected, name):
             return f"{name} shares memory with an argument, and eager's does not"
-        if not compare.is_close(found[name], expected[name]) and not _is_rounding(case, call, name, found, expected):
+        if compare.is_close(found[name], expected[name]) or _is_rounding(case, call, name, found, expected):
+            continue
+        if not _is_running_mean_of_terms_that_cancel(case, call, name, found[name], expected[name]):
             return f"{name} {compare.describe(found[name], expected[name])}"
     return None
 
@@ -218,6 +220,15 @@ def _is_rounding(case: Case, call: list[Tensor], name: str, found: Results, expe
         wrong = compare.outliers(found[name], expected[name]) & compare.outliers(ours.float(), exact.float())
         return bool((ours - exact)[wrong].norm() <= 4 * (eagers - exact).nan_to_num(0, 0, 0).norm())
     return False
+
+
+def _is_running_mean_of_terms_that_cancel(
+    case: Case, call: list[Tensor], name: str, ours: Tensor, eagers: Tensor
+) -> bool:
+    """Eager sums a batch in float64 and a library in float32, so the last bit of the largest term may remain."""
+    if "batch_norm" not in case.name or not name.startswith("argument") or not compare.has_same_form(ours, eagers):
+        return False
+    return bool((ours - eagers).abs().max() <= torch.finfo(torch.float32).eps * call[0].abs().max() < torch.inf)
 
 
 def _raises(function: Callable[..., Any], *args: Any) -> str | None:

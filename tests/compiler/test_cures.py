@@ -110,6 +110,13 @@ def test_gradients_numbers_and_layouts_that_a_trace_or_a_library_would_take_othe
     )
 
 
+def test_an_error_in_a_call_by_name_is_raised_and_its_dtype_is_kept():
+    def draw(weights):
+        return torch.multinomial(weights.abs(), 1), weights.to(torch.uint8), weights.cumprod(0, dtype=torch.float64)
+
+    assert not faults((draw, floats(5)))
+
+
 def test_writes_in_place():
     def shift(x):
         x[:, 2:] = x[:, :-2].clone()

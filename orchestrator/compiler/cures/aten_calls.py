@@ -61,12 +61,13 @@ def call_aten_unless(trusts: Trust) -> Callable[..., bool]:
 def list_arguments(original: Any, writer: Any, operator: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
     """The runner is passed each integer, but expects only those listed. And it takes an empty list for None."""
     if not _is_aten(operator):
-        return original(writer, operator, args, kwargs)
+        return inductor_hooks.as_the_runner_reads(original(writer, operator, args, kwargs))
     defaults = {item.name: item.default_value for item in tracing.schema_of(operator).arguments if item.kwarg_only}
     listed = {name: value for name, value in defaults.items() if value is not None and name not in _ENUMS}
     listed |= trusted.named_arguments(operator, args, kwargs or {})
     empty = {item.name for item in tracing.schema_of(operator).arguments if item.default_value == []}
-    return original(writer, operator, (), {n: v for n, v in listed.items() if not (n in empty and _is_empty_list(v))})
+    listed = {name: value for name, value in listed.items() if not (name in empty and _is_empty_list(value))}
+    return inductor_hooks.as_the_runner_reads(original(writer, operator, (), listed))
 
 
 def keep_integers_exact(original: Any, call: Any, wrapper: Any) -> Any:
@@ -77,7 +78,10 @@ def keep_integers_exact(original: Any, call: Any, wrapper: Any) -> Any:
 
 
 def heed_errors(original: Any, wrapper: Any, *args: Any, **keywords: Any) -> Any:
-    """ATen's C functions report an error by their result, which Inductor's code drops for some of them."""
+    """ATen's C functions report an error by their result, which Inductor's code drops for some of them.
+
+    Before torch 2.13 it does so for every call by name.
+    """
 
     def write_checked(write: Any, line: Any) -> None:
         is_bare_call = isinstance(line, str) and line.startswith("aoti_torch_")

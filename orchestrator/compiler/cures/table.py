@@ -101,7 +101,9 @@ CURES = (
     Cure(
         "errors heeded",
         "An error of ATen's is ignored, so `x[mask] = values` does nothing if there are too few or too many values.",
-        patches=dict.fromkeys((hooks.WRITE_INDEX_PUT, hooks.WRITE_SCATTER), aten_calls.heed_errors),
+        patches=dict.fromkeys(
+            (hooks.WRITE_INDEX_PUT, hooks.WRITE_SCATTER, hooks.WRITE_CALL_BY_NAME), aten_calls.heed_errors
+        ),
     ),
     Cure(
         "no patterns",
