@@ -1,6 +1,7 @@
 """The cost of each cure. It is exactly 0 where the C++ is the same without the cure, so only the rest is built."""
 
 import contextlib
+import functools
 import json
 import re
 import shutil
@@ -21,7 +22,7 @@ from orchestrator.acquire.executable import Executable
 from orchestrator.cache import targets
 from orchestrator.cache.store import Cache, Entry
 from orchestrator.compat import python_kernels
-from orchestrator.compiler.build import entry, lean
+from orchestrator.compiler.build import entry, lean, routines
 from orchestrator.compiler.build.inductor import Site
 from orchestrator.compiler.cures import table
 from orchestrator.compiler.trace import gradients, operators, scalars
@@ -59,6 +60,8 @@ _OFTEN_MATTER = (
     "no constant folding",
     "cascades",
     "running mean",
+    "floats not folded",
+    "lanes in 64 bits",
     *_IN_THE_WRAPPER,
 )
 """The others are first switched off all together, and then by halves if that changes the source."""
@@ -115,13 +118,14 @@ def _traced(work: Work) -> tuple[Draft, samples.RealCall]:
 
 def _build_without(off: Sequence[str], work: Work, draft: Draft, folder: Path, cured: Path) -> str:
     """Only for one cure, or for none, is the source compiled."""
-    link, sources = lean._linked, []
+    builds, sources = [], []
 
-    def note_source(cache: Cache, cpu: str, wrapper: str, kernels: str, scratch: Path) -> Path:
-        sources.append((wrapper, kernels))
-        (scratch / "empty").touch()
-        return scratch / "empty"
+    def note_build(cache: Cache, cpu: str, pieces: Any, generate: Any, plan: Any, scratch: Path, path: Path) -> None:
+        builds.append((functools.partial(link, cache, cpu, pieces, generate, plan), path))
+        called = dict.fromkeys(routine for piece in pieces for routine in routines.called_in(piece.wrapper))
+        sources.extend([*pieces, *map(generate, called)])
 
+    link = lean.build
     site = Site(Cache(), draft.target, CPU, {})
     with contextlib.ExitStack() as stack:
         cures = [cure for cure in table.CURES if cure.name not in off]
@@ -131,18 +135,18 @@ def _build_without(off: Sequence[str], work: Work, draft: Draft, folder: Path, c
         graph = _traced(work)[0].graph if _IN_THE_TRACE.keys() & off else draft.graph
         if off and graph == draft.graph and not {*off} & {*_IN_THE_BUILD}:
             return _SAME
-        with mock.patch.object(lean, "_linked", note_source), compiler.exclusive():
+        stack.enter_context(compiler.exclusive())
+        with mock.patch.object(lean, "build", note_build):
             details = entry.build(graph, draft.recording.hints, site, folder)._replace(**draft.contents)
-    text = "\n".join([*(_COMMENT.sub("", unit) for units in sources for unit in units)])
-    text += "".join(path.read_text() for path in sorted(folder.glob("*.json")))  # These describe the calls by name.
-    (folder / "source").write_text(text)
-    if off and text == (cured / "source").read_text():
-        return _SAME
-    if len(off) > 1:
-        return "differs"
-    for library, units in zip(details.libraries.values(), sources, strict=True):
-        with site.cache.scratch() as scratch:
-            shutil.move(link(site.cache, site.cpu, *units, scratch), folder / library)
+        text = _COMMENT.sub("", "\n".join(part or "" for source in sources for part in source))
+        (folder / "source").write_text(text)
+        if off and text == (cured / "source").read_text() and not _IN_THE_WRAPPER.keys() & off:
+            return _SAME
+        if len(off) > 1:
+            return "differs"
+        for compile_and_link, path in builds:
+            with site.cache.scratch() as scratch:
+                compile_and_link(scratch, path)
     (folder / "details").write_text(json.dumps(details._asdict()))
     return _BUILT
 

@@ -17,7 +17,8 @@ from torch import nn
 import orchestrator
 from orchestrator.acquire import build
 from orchestrator.acquire import check as checking
-from orchestrator.acquire.check import child, compare, precision, runs
+from orchestrator.acquire.check import child, compare, noise, precision, runs
+from orchestrator.acquire.check.samples import Sample
 from orchestrator.cache.store import Cache, describe_entry
 from orchestrator.compat.operators import DispatchMode
 from orchestrator.compiler.build import entry
@@ -26,6 +27,7 @@ from orchestrator.compiler.graph import Input
 from orchestrator.compiler.trace import operators
 from orchestrator.details import Details
 from orchestrator.errors import RunError
+from scripts.sweep.library import Case, Trace
 
 # Inductor's own switch for tests: each ReLU that it generates adds 1 instead.
 WRONG_RELU = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}
@@ -177,6 +179,22 @@ def test_a_mask_hides_no_fault_in_the_values_beside_it(dtype, mask):
     expected, found = ((sign * live).masked_fill(live == 0, mask).to(dtype) for sign in (1, -1))
     assert compare.is_close(expected * 1.00001, expected)
     assert not compare.is_close(found, expected)
+
+
+def test_in_16_bits_a_wider_run_explains_rounding_and_no_fault(monkeypatch):
+    def attend(x, weight):
+        hidden = x @ weight.t() * 3
+        return nn.functional.scaled_dot_product_attention(hidden, hidden.flip(2), hidden) @ weight
+
+    monkeypatch.setattr(noise, "_DISTURBANCES", ())
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(shape, generator=generator).bfloat16() for shape in ((1, 2, 64, 8), (8, 8))]
+    graph, sample = Trace([Case("", attend, {"plain": tensors})]).graph, Sample(tensors, [], [], torch.device("cpu"))
+    ((place, expected),) = (plain := runs.by_aten(graph, sample)).items()
+    exact = attend(*(tensor.double() for tensor in tensors)).bfloat16()
+    assert not compare.is_close(exact, expected)
+    assert noise.unexplained([place], {place: exact}, plain, plain, graph, sample) == []
+    assert noise.unexplained([place], {place: exact.roll(1, 2)}, plain, plain, graph, sample) == [place]
 
 
 def test_one_wrong_value_is_found_at_the_end_of_a_tensor_of_many_blocks():

@@ -50,11 +50,14 @@ def _explains(variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -
     if not compare.is_inexact(expected):
         return int(wrong.sum()) <= _MARGIN * int((variant != plain).sum())
     variant, plain, found, expected = map(compare.with_real_parts, (variant, plain, found, expected))
-    at = wrong.flatten().nonzero()[:, 0]
-    at_outliers = [tensor.flatten()[at].double() for tensor in (variant, plain, found, expected)]
-    error = _error(compare.typical(variant), *at_outliers)
-    # The rounding of far larger values, such as a mask's, says nothing about these.
-    largest = max(float(at_outliers[-1].nan_to_num(0, 0, 0).abs().max()), compare.typical(expected))
+    typical_size = compare.typical(variant)
+    # The rounding of values far larger than `largest`, such as a mask's, says nothing about the wrong ones.
+    error, largest = 0.0, compare.typical(expected)
+    for is_wrong, *values in compare.blocks(wrong, variant, plain, found, expected):
+        if len(at := is_wrong.nonzero()[:, 0]):
+            at_outliers = [each.index_select(0, at).double() for each in values]
+            error = math.hypot(error, _error(typical_size, *at_outliers))
+            largest = max(largest, float(at_outliers[-1].nan_to_num(0, 0, 0).abs().max()))
     noise = 0.0
     for moved, unmoved, reference, is_wrong in compare.blocks(variant, plain, expected, wrong):
         counts = is_wrong | (reference.double().abs() <= _LARGER * largest)
@@ -73,15 +76,19 @@ def _error(typical_size: float, variant: Tensor, plain: Tensor, found: Tensor, e
 
 def _variants(graph: Graph, sample: Sample) -> Iterator[Results]:
     if not runs.draws(graph):  # Another dtype would draw other numbers.
-        with contextlib.suppress(runs.Refused):
-            yield _in_higher_precision(graph, sample)
+        for widens_weights in (False, True) if precision.has_16_bits(graph) else (True,):
+            with contextlib.suppress(runs.Refused):
+                yield _in_higher_precision(graph, sample, widens_weights)
     for seed, (narrow_units, wide_units) in enumerate(_DISTURBANCES):
         with contextlib.suppress(runs.Refused):
             yield runs.by_aten(graph, sample, _disturbing(narrow_units, wide_units, seed, sample.device))
 
 
-def _in_higher_precision(graph: Graph, sample: Sample) -> Results:
-    """In float64, or in float32 if the graph computes in 16 bits. A weight is widened only while it is in use."""
+def _in_higher_precision(graph: Graph, sample: Sample, widens_weights: bool) -> Results:
+    """In float64, or in float32 if the graph computes in 16 bits. A weight is widened only while it is in use.
+
+    Without `widens_weights`, a product with a 16-bit weight stays in 16 bits, which takes a third of the time.
+    """
     widen = functools.partial(
         precision.converted, dtypes=precision.TO_32_BITS if precision.has_16_bits(graph) else precision.TO_64_BITS
     )
@@ -89,6 +96,12 @@ def _in_higher_precision(graph: Graph, sample: Sample) -> Results:
     def call(operation: Operation, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if operator is torch.ops.aten.view.dtype:
             raise runs.Refused("its bits would mean something else")
+        if operator.is_view:  # Whatever uses a view of a weight widens it.
+            return runs.plain_call(operation, operator, args, kwargs)
+        if operator is torch.ops.aten.embedding.default:
+            return widen(operator(*args, **kwargs))
+        if not widens_weights and (dtype := precision.narrow_dtype_of_product(operator, args)):
+            return widen(operator(*precision.converted(args, {torch.float32: dtype}), **kwargs))
         return widen(
             runs.plain_call(operation, operator, widen(args), {name: widen(item) for name, item in kwargs.items()})
         )

@@ -36,6 +36,12 @@ def converted(value: Any, dtypes: Mapping[torch.dtype, torch.dtype]) -> Any:
     return dtypes.get(value, value) if isinstance(value, torch.dtype) else value
 
 
+def narrow_dtype_of_product(operator: Any, args: list[Any]) -> torch.dtype | None:
+    """The dtype of a product's 16-bit operand. None if it has none, or if the operator is no product."""
+    operands = args if operator.overloadpacket in _PRODUCTS else ()
+    return next((item.dtype for item in operands if isinstance(item, Tensor) and item.dtype in TO_32_BITS), None)
+
+
 def quick_products(graph: Graph, device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Below AVX-512, torch multiplies 16-bit matrices in plain loops, which would make the check outlast the build."""
     is_slow = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX512" and has_16_bits(graph)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...arguments import tree
 from ...compat import children, cuda, private
+from ...compiler.cures.trusted import named_arguments
 from ...compiler.graph import Caller, Graph, Operation, interpret, operator_of
 from ..executable import Executable
 from .precision import quick_products
@@ -100,10 +101,14 @@ def describe(place: Place, sample: Sample) -> str:
 
 def draws(graph: Graph) -> bool:
     """Whether it may draw random numbers. A custom operator need not say so."""
-    return any(
-        operation.declaration or torch.Tag.nondeterministic_seeded in operator_of(operation).tags
-        for operation in graph.operations
-    )
+    return any(operation.declaration or _draws(operation) for operation in graph.operations)
+
+
+def _draws(operation: Operation) -> bool:
+    operator = operator_of(operation)
+    if "scaled_dot_product" in operation.operator:  # It is tagged as random even without dropout.
+        return bool(named_arguments(operator, operation.args, operation.kwargs).get("dropout_p"))
+    return torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def _returned(call: RealCall, result: Any, boxes: list[Any]) -> dict[int, Tensor]:
