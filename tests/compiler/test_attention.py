@@ -39,10 +39,10 @@ def test_one_library_attends_at_every_size_and_value(inference):
     axes = {"query": {0: "batch", 1: "queries"}, "key": by_keys, "value": by_keys}
     fast = orchestrator.compile(attend_in_each_way, dynamic=axes | {"bias": {0: "batch", 2: "queries", 3: "keys"}})
 
-    def agrees(*tensors):
+    def agrees(*tensors, tolerance=1e-5):
         is_long = tensors[0].shape[1] > 1  # An axis of size 1 may have any stride.
         found, expected = fast(*tensors), attend_in_each_way(*tensors)
-        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4, equal_nan=True, check_stride=is_long)
+        torch.testing.assert_close(found, expected, atol=tolerance, rtol=1e-4, equal_nan=True, check_stride=is_long)
         return found
 
     for sizes in [(2, 40, 50), (1, 1, 1), (3, 2, 2), (1, 8, 16), (2, 9, 17), (2, 32, 32), (3, 33, 31), (2, 100, 700)]:
@@ -51,7 +51,7 @@ def test_one_library_attends_at_every_size_and_value(inference):
     query, key, value, bias = operands(2, 40, 50)
     bias[0, 0, 3], bias[1, 1, :, 20:], bias[1, 2, 5] = -math.inf, -math.inf, torch.finfo().min
     bias[1, 0, 0] = -2
-    found = agrees(query * 30, key, value, bias)
+    found = agrees(query * 30, key, value, bias, tolerance=1e-4)  # Scores near 100 round more.
     assert not found[1][0, 0, 3].any() and not found[2][1].any()
 
     query, key, value, bias = operands(2, 40, 50)

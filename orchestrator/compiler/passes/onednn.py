@@ -1,7 +1,7 @@
 """Calls of oneDNN, which torch ships, past ATen's choice of a library and a layout.
 
 ATen gives float32 products and 1 x 1 convolutions to MKL, which uses AVX-512 only on Intel's CPUs. oneDNN uses it
-wherever it is, and on AMD's is then twice as fast. The operators here have no kernels: `wrapper.h` passes each call on
+wherever it is, and on AMD's is then twice as fast. The operators here have no kernels: `onednn.h` passes each call on
 to torch's C interface. oneDNN could apply a ReLU as well, but would turn NaN into 0.
 """
 
@@ -15,7 +15,7 @@ from ...compat.inductor import contiguous, stored_contiguous
 from .setting import are_fixed
 
 NO_AXIS, ROWS, INNER = -1, 0, 1
-"""The axes of x, as `wrapper.h` knows them."""
+"""The axes of x, as `onednn.h` knows them."""
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, padded: int = NO_AXIS) -> Tensor:
