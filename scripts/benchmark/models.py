@@ -92,6 +92,7 @@ def layers(length: int) -> Made:
 CALLS: dict[str, tuple[Callable[[int, int], Made], int, int]] = {
     "MiniLM, 1 x 16": (minilm, 1, 16),
     "MiniLM, 1 x 128": (minilm, 1, 128),
+    "MiniLM, 3 x 75": (minilm, 3, 75),
     "MiniLM, 16 x 64": (minilm, 16, 64),
     "BERT-base, 1 x 16": (bert, 1, 16),
     "BERT-base, 1 x 128": (bert, 1, 128),
