@@ -146,7 +146,10 @@ inline void multiply(const Way& way, int64_t rows, float* x, const Weight& weigh
 
 // A way takes the rows that fill its panels, and the rest choose again. The last few are filled up with zeros.
 inline int32_t tiled_product(
-    std::initializer_list<Way> ways, AtenTensorHandle x_handle, AtenTensorHandle weight_handle, AtenTensorHandle* result) {
+    std::initializer_list<Way> ways,
+    AtenTensorHandle x_handle,
+    AtenTensorHandle weight_handle,
+    AtenTensorHandle* result) {
   const Dense<float> x(x_handle);
   const int64_t rows = x.sizes[0], inner = x.sizes[1];
   if (const Way& way = way_for(ways, rows); way.library) {
@@ -167,7 +170,8 @@ inline int32_t tiled_product(
     } else if (way.panel) {
       count -= count % way.panel;
     }
-    multiply(way, count, filled ? filled.get() : from, weight, static_cast<float*>(product.data_ptr()) + done * columns);
+    float* to = static_cast<float*>(product.data_ptr()) + done * columns;
+    multiply(way, count, filled ? filled.get() : from, weight, to);
   }
   *result = product.release();
   return 0;
@@ -198,11 +202,13 @@ inline int32_t tiled_attention(
       const int64_t mask_head = sequence % mask.sizes[0] * mask.sizes[1] + head % mask.sizes[1];
       const int64_t mask_group = mask_head * mask.sizes[2] + group % mask.sizes[2];
       const int64_t query_sizes[] = {count, group_size, depth}, mask_sizes[] = {count, group_size, mask.sizes[4]};
+      const int64_t key_sizes[] = {2, keys.sizes[2] / 2, depth, keys.sizes[4]};
+      const int64_t key_start = key_head * mask.sizes[4] * depth;
       Memory operands[] = {
-          {mask.numbers + mask_group * group_size * mask.sizes[4], mask_sizes},
+          {keys.numbers + key_start, key_sizes},
           {queries.numbers + (at / blocks * groups + group) * group_size * depth, query_sizes},
-          {keys.numbers + key_head * keys.sizes[2] * keys.sizes[3] * keys.sizes[4], keys.sizes + 2},
-          {values.numbers + key_head * values.sizes[2] * depth, values.sizes + 2}};
+          {values.numbers + key_start, values.sizes + 2},
+          {mask.numbers + mask_group * group_size * mask.sizes[4], mask_sizes}};
       Routine routine;
       const float* rows = routine.run(generated, operands);
       float* place = numbers + sequence * strides[0] + first * strides[1] + head * depth;

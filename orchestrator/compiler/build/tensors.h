@@ -31,8 +31,8 @@ inline AtenTensorHandle another_handle(AtenTensorHandle tensor) {
 
 inline RAIIAtenTensorHandle empty_floats(int64_t rank, const int64_t* sizes, const int64_t* strides) {
   AtenTensorHandle handle;
-  AOTI_TORCH_ERROR_CODE_CHECK(
-      aoti_torch_empty_strided(rank, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, &handle));
+  const int32_t dtype = aoti_torch_dtype_float32(), cpu = aoti_torch_device_type_cpu();
+  AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(rank, sizes, strides, dtype, cpu, 0, &handle));
   return handle;
 }
 

@@ -5,6 +5,7 @@ for a few groups of one head's queries at a time, so that their scores stay in t
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,9 @@ from ..graph import Input
 from . import tiles
 from .setting import Setting, are_fixed
 
-GROUP = 8
-"""A tile is this many queries by two vectors."""
-BLOCK = 4
+GROUP = 4
+"""A tile is this many queries by two vectors. Twice as many would take most of a second longer to lower."""
+BLOCK = 8
 """The most groups in one call of the routine."""
 _LANES = 16
 _FEWEST_QUERIES = 32
@@ -48,11 +49,13 @@ def attention(
         return None
     scaled = query * (1 / math.sqrt(depth) if scale is None else scale)
     mask = query.new_zeros(1, 1, 1, keys) if attn_mask is None else attn_mask
+    # The keys that fill up the last tile are masked.
+    filled_keys, filled_values = (_filled(each, 2, 2 * _LANES) for each in (key, value))
     attended = OPERATOR(
         _in_groups(scaled, GROUP),
-        inductor.stored(tiles.transposed(_in_groups(key, _LANES, 2))),
-        inductor.stored_contiguous(value),
-        _in_groups(_for_each_query(mask, keys), GROUP),
+        inductor.stored(tiles.transposed(_in_groups(filled_keys, _LANES))),
+        inductor.stored_contiguous(filled_values),
+        _in_groups(_filled(_for_each_query(mask, keys), 3, 2 * _LANES, -math.inf), GROUP),
         queries,
         depth,
     ).transpose(1, 2)
@@ -60,8 +63,10 @@ def attention(
 
 
 def _for_each_query(mask: Tensor, keys: int) -> Tensor:
-    """(sequences, heads, queries, keys). What is the same along the first two has one place there, and one block of
-    queries stands for all if they share a row."""
+    """The mask as (sequences, heads, queries, keys).
+
+    Where it repeats, it keeps only one sequence, one head, or one block of queries.
+    """
     mask = mask[(None,) * (4 - mask.dim())]
     for axis in range(3):
         if are_fixed(mask.stride(axis)) and not mask.stride(axis):
@@ -70,45 +75,49 @@ def _for_each_query(mask: Tensor, keys: int) -> Tensor:
     return mask.expand(-1, -1, BLOCK * GROUP if is_shared else -1, keys)
 
 
-def _in_groups(tensor: Tensor, size: int, multiple: int = 1) -> Tensor:
-    """The third axis as (groups, size), filled up with zeros to a `multiple` of groups."""
+def _filled(tensor: Tensor, axis: int, multiple: int, value: float = 0) -> Tensor:
+    length = tensor.shape[axis]
+    added = (length + multiple - 1) // multiple * multiple - length
+    return torch.constant_pad_nd(tensor, [0, 0] * (3 - axis) + [0, added], value)
+
+
+def _in_groups(tensor: Tensor, size: int) -> Tensor:
+    """The third axis as (groups, size), filled up with zeros."""
     batch, heads, rows, columns = tensor.shape
-    groups = (rows + size * multiple - 1) // (size * multiple) * multiple
-    filled = inductor.stored_contiguous(torch.constant_pad_nd(tensor, [0, 0, 0, groups * size - rows]))
-    return filled.view(batch, heads, groups, size, columns)
+    filled = inductor.stored_contiguous(_filled(tensor, 2, size))
+    return filled.view(batch, heads, (rows + size - 1) // size, size, columns)
 
 
 class Routine(NamedTuple):
-    """The attention of some groups of queries to all the keys of their head."""
+    """The attention of some groups of queries to all the keys of their head.
+
+    The keys lie transposed, a vector's worth at a time, so that a tile reads them in order.
+    """
 
     depth: int
     is_generated: bool = True
 
     def inputs(self) -> list[Input]:
         shapes: dict[str, list[Any]] = {
-            "mask": ["s0", GROUP, "s1"],
+            "keys": [2, "s1", self.depth, _LANES],
             "queries": ["s0", GROUP, self.depth],
-            "keys": [f"2 * ((s1 + {2 * _LANES - 1}) // {2 * _LANES})", self.depth, _LANES],
-            "values": ["s1", self.depth],
+            "values": [f"{2 * _LANES} * s1", self.depth],
+            "mask": ["s0", GROUP, f"{2 * _LANES} * s1"],
         }
         return [Input(name, shape, None, "float32", "cpu") for name, shape in shapes.items()]
 
-    def compute(self, lanes: int, mask: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        groups, half = queries.shape[0], keys.shape[0] // 2
-        geometry = (half, lanes, self.depth), (self.depth * lanes, 1, lanes)
-        halves = [keys.as_strided(*geometry, start) for start in (0, half * self.depth * lanes)]
-        scores = _in_tiles(queries, halves).as_strided(mask.shape, (GROUP * 2 * half * lanes, 2 * half * lanes, 1))
-        scores = scores + mask
+    def compute(self, lanes: int, keys: Tensor, queries: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        scores = _in_tiles(queries, keys.transpose(2, 3).unbind()).view(mask.shape) + mask
         largest = scores.amax(2, keepdim=True)
         # A query whose keys are all masked gets zeros, as from torch's kernel.
         shift = largest.masked_fill(largest == -math.inf, 0)
         weights = inductor.stored((scores - shift).exp())
         total = weights.sum(2, keepdim=True) + 0 * shift  # The routine's `exp` loses NaN, which the shift still has.
         halves = [each.view(-1, lanes, values.shape[0]) for each in values.t().chunk(2)]
-        return _in_tiles(weights, halves).view(groups, GROUP, self.depth) / total.masked_fill(total == 0, 1)
+        return _in_tiles(weights, halves).view(queries.shape) / total.masked_fill(total == 0, 1)
 
 
-def _in_tiles(rows: Tensor, halves: list[Tensor]) -> Tensor:
+def _in_tiles(rows: Tensor, halves: Sequence[Tensor]) -> Tensor:
     """The product of (groups, `GROUP`, inner) with columns that lie in two halves, each (vectors, lanes, inner)."""
     return torch.cat([(row * half).sum(3) for row in rows[:, :, None, None].unbind(1) for half in halves], 1)
 
