@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, fx
 
 from ...compat import inductor_hooks, tracing
-from ...compat.patches import patched
 from . import trusted
 
 aten = torch.ops.aten
@@ -87,7 +86,7 @@ def heed_errors(original: Any, wrapper: Any, *args: Any, **keywords: Any) -> Any
         is_bare_call = isinstance(line, str) and line.startswith("aoti_torch_")
         write(f"AOTI_TORCH_ERROR_CODE_CHECK({line.removesuffix(';')});" if is_bare_call else line)
 
-    with patched(wrapper, "writeline", write_checked):
+    with inductor_hooks.replaced({(wrapper, "writeline"): write_checked}):
         return original(wrapper, *args, **keywords)
 
 
