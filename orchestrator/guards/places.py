@@ -57,6 +57,16 @@ def own_attributes(owner: Any) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
+def classes_behind(owner: Any) -> list[type]:
+    """Those in which `getattr` looks, but for torch's and for those that nobody looks inside."""
+    kinds = (*(owner.__mro__ if issubclass(type(owner), type) else ()), *type(owner).__mro__)
+    return [
+        kind
+        for kind in filter(natives.is_python_class, kinds)
+        if not natives.is_torchs_class(kind) and not natives.is_machinery(kind)
+    ]
+
+
 def parts_of(value: Any) -> Iterable[Any]:
     """What a container or a wrapper of functions holds."""
     kind: Any = type(value)

@@ -38,7 +38,7 @@ from . import bytecode, introspection, natives, origins
 from .bodies import TENSOR_METHODS
 from .namespaces import Namespaces
 from .natives import ATOMS
-from .places import own_attributes, parts_of
+from .places import classes_behind, own_attributes, parts_of
 from .snapshot import Notes
 
 AN_ARGUMENT = "an argument"
@@ -131,14 +131,20 @@ class Reach:
     def open_up(self, owner: Any) -> None:
         """Note every attribute of `owner`, since the forward is about to look one up by a name that it computes."""
         self.opens_tensors |= issubclass(type(owner), Tensor) and id(owner) not in self.seen
-        is_library = issubclass(type(owner), ModuleType) and origins.is_library(owner)
-        if id(owner) not in self.seen or id(owner) in self._opened or is_library:
+        if issubclass(type(owner), ModuleType) and origins.is_library(owner):
+            return
+        # A class may be shared even where its instance is new, or a copy.
+        for each in (*classes_behind(owner), *(owner.__mro__ if issubclass(type(owner), type) else (owner,))):
+            self._open(each)
+
+    def _open(self, owner: Any) -> None:
+        if id(owner) not in self.seen or id(owner) in self._opened:
             return
         self._opened.add(id(owner))
         if isinstance(owner, (type, ModuleType)):
-            for namespace in map(vars, getattr(owner, "__mro__", (owner,))):
-                for name in [name for name in namespace if not name.startswith("__")]:
-                    self._namespaces.note(namespace, name)
+            namespace = vars(owner)
+            for name in [name for name in namespace if not name.startswith("__")]:
+                self._namespaces.note(namespace, name)
         elif not natives.is_machinery(owner.__class__):
             for name, value in [*own_attributes(owner).items()]:
                 if name not in _MODULE_INTERNALS:

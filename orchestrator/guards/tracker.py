@@ -330,10 +330,15 @@ class Tracker:
         """A constant name is among those that `Reach` knows. For any other, all that `owner` holds is noted."""
         if not is_named:
             self._open_up(frame, owner)
-        names = keys if keys and all(type(key) is str for key in keys) else [*own_attributes(owner)]
-        for name in filter(self.reach.opaque.__contains__, names) if self._is_shared(owner) else ():
-            if found := self.reach.opaque[name].get(id(own_attributes(owner).get(name))):
-                self.before_opaque(frame, name, found)
+        are_known = bool(keys) and all(type(key) is str for key in keys)
+        names = keys if are_known else [*own_attributes(owner)]
+        namespaces: list[Any] = [own_attributes(owner)] if self._is_shared(owner) else []
+        if keys or issubclass(type(owner), type):  # Neither `vars` nor a copy of an instance reads its class.
+            namespaces += map(vars, places.classes_behind(owner))
+        for namespace in namespaces:
+            for name in filter(self.reach.opaque.__contains__, keys if are_known else [*namespace]):
+                if found := self.reach.opaque[name].get(id(namespace.get(name))):
+                    self.before_opaque(frame, name, found)
         if not is_named and isinstance(owner, ModuleType) and origins.is_library(owner):
             self.reach.enter(frame.f_code.replace(co_consts=(*frame.f_code.co_consts, *names)), frame.f_globals)
 

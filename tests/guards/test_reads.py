@@ -610,6 +610,25 @@ def a_setting_of_pythons(patch):
     return read, lambda model: sys.setrecursionlimit(limit + 1), {}
 
 
+@story(stays_whole=True)
+def a_list_in_a_class_by_a_computed_name(patch):
+    held = type("Kind", (type("Base", (), {"scales": [2]}),), {})()
+    return lambda self: getattr(held, "SCALES".lower())[0], lambda model: held.scales.insert(0, 3), {}
+
+
+@story(stays_whole=True)
+def a_method_of_a_new_object_by_a_computed_name(patch):
+    kind = type("Kind", (), {"scale": lambda self: 2})
+    read = lambda self: (lambda made: getattr(made, "SCALE".lower())())(kind())  # noqa: E731
+    return read, lambda model: setattr(kind, "scale", lambda self: 3), {}
+
+
+@story(stays_whole=False)
+def something_opaque_in_a_class_by_a_computed_name(patch):
+    held = type("Kind", (), {"stream": io.StringIO("2")})()
+    return lambda self: int(getattr(held, "STREAM".lower()).getvalue()), lambda model: held.stream.write("3"), {}
+
+
 def as_installed(code):
     """The same code, in a file of an installed package."""
     constants = (as_installed(each) if type(each) is types.CodeType else each for each in code.co_consts)
