@@ -63,7 +63,8 @@ _ONLY_POPS = (
     "MAKE_CELL",
     "COPY_FREE_VARS",
 )
-_IS, _IS_A_CONSTANT = bytes([dis.opmap["IS_OP"]]), bytes([dis.opmap["LOAD_CONST"], dis.opmap["IS_OP"]])
+_IS, _LOAD_CONST = dis.opmap["IS_OP"], dis.opmap["LOAD_CONST"]
+_SINGLETONS = (bool, type(None))
 # Each with the bits of its argument that are no part of the name's index.
 _ON_GLOBALS = [
     (dis.opmap[name], int(name == "LOAD_GLOBAL"))
@@ -153,9 +154,17 @@ def lines_with(code: CodeType, names: Collection[str]) -> set[int]:
 
 
 def may_compare_identities(code: CodeType) -> bool:
-    """Whether it has an `is` with no constant on its right."""
-    operations = code.co_code[::2]
-    return operations.count(_IS) > operations.count(_IS_A_CONSTANT)
+    """Whether it has an `is` whose right side may be anything but None, True or False."""
+    operations, arguments = code.co_code[::2], code.co_code[1::2]
+    if _IS not in operations:
+        return False
+    places = [at for at, operation in enumerate(operations) if operation == _IS]
+    for at in places:
+        is_plain_constant = operations[at - 1] == _LOAD_CONST and operations[at - 2] != dis.EXTENDED_ARG
+        if not is_plain_constant or type(code.co_consts[arguments[at - 1]]) not in _SINGLETONS:
+            return True
+    # A jump brings another right side, as in `a is (b if c else None)`.
+    return not {2 * at for at in places}.isdisjoint(dis.findlabels(code.co_code))
 
 
 def may_ask_for_a_class(code: CodeType) -> bool:
@@ -280,7 +289,7 @@ class _Reader:
             stack += [highest, *middle, lowest]
         elif name == "IS_OP":
             sides = self._pop_many(2)
-            if not any(side.kind == "constant" and type(side.name) in (bool, type(None)) for side in sides):
+            if not any(side.kind == "constant" and type(side.name) in _SINGLETONS for side in sides):
                 yield from (Use("identify", side) for side in sides)
             stack.append(_NEW)
         elif name in _WRITES:

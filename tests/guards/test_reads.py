@@ -23,6 +23,7 @@ import threading
 import time
 import types
 import typing
+import warnings
 import weakref
 from pathlib import Path
 
@@ -691,6 +692,10 @@ PAIR, WORD, LARGE = (1, 2), "word", 1000
 WEIGHT = torch.nn.Parameter(rows(), requires_grad=False)
 
 
+with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+    is_the_literal = eval("lambda word: word is 'word'")
+
+
 @pytest.mark.parametrize(
     ("ask", "calls"),
     [
@@ -707,8 +712,23 @@ WEIGHT = torch.nn.Parameter(rows(), requires_grad=False)
             [[LARGE, LARGE], [LARGE, int("1000")], [0.5, 0.5], [0.5, float("0.5")]],
         ),
         (lambda pair: operator.is_(pair, PAIR), [[PAIR], [(*PAIR,)]]),
+        (is_the_literal, [[WORD], [WORD.upper().lower()]]),
+        (lambda pair: [pair is (PAIR if LARGE else None), 1, 2, 3], [[PAIR], [(*PAIR,)]]),
     ],
-    ids=["keys", "tuples", "nan", "class", "type", "instance", "strings", "key", "numbers", "operator"],
+    ids=[
+        "keys",
+        "tuples",
+        "nan",
+        "class",
+        "type",
+        "instance",
+        "strings",
+        "key",
+        "numbers",
+        "operator",
+        "literal",
+        "jump",
+    ],
 )
 def test_equal_arguments_that_a_forward_can_tell_apart(ask, calls):
     ask = types.FunctionType(as_installed(ask.__code__), globals())
