@@ -41,7 +41,7 @@ class Notes:
         self.slots: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         """One name in the namespace of a class or a Python module."""
         self.classes: dict[int, Any] = {}
-        """The namespaces of classes and of the user's Python modules, by their ids. Their sizes are watched."""
+        """The namespaces of classes and of the user's Python modules, by their ids. Their names are watched."""
         self.fields: list[tuple[Any, str, Any]] = []
         """What `getattr` reaches in no dict: a closure's cell, a slot, a function's defaults."""
         self.alike: list[tuple[list[Any], tuple[str, ...], list[Any]]] = []
@@ -227,7 +227,7 @@ class _Dicts:
         self._slots = notes.own_slots()
         # A class that gains a method may override one.
         self._classes = gc.get_referents(*notes.classes.values())
-        self._class_lengths = [*map(len, self._classes)]
+        self._class_names = [*map(list, self._classes)]
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -250,15 +250,14 @@ class _Dicts:
         return [*(now for now, _ in self._pairs), *self._classes, *gc.get_referents(*views), *namespaces]
 
     def have_same_lengths(self) -> bool:
-        are_same = all(dict.__len__(now) == len(old) for now, old in self._pairs)
-        return are_same and [*map(len, self._classes)] == self._class_lengths
+        return all(dict.__len__(now) == len(old) for now, old in self._pairs)
 
     def have_same_entries(self) -> bool:
         """A copy of a list touches its objects in so tight a loop that the CPU fetches many at once."""
         filled, views, getters = self._ways_to_values
         filled.copy()  # The views lead to these.
         present = chain(chain.from_iterable(views.copy()), map(call, getters, self.names))
-        return all(map(is_, present, self.values.copy()))
+        return all(map(is_, present, self.values.copy())) and [*map(list, self._classes)] == self._class_names
 
 
 def _read_alike(owners: list[Any], fields: tuple[str, ...]) -> Iterator[Any]:

@@ -630,6 +630,12 @@ def something_opaque_in_a_class_by_a_computed_name(patch):
     return lambda self: int(getattr(held, "STREAM".lower()).getvalue()), lambda model: held.stream.write("3"), {}
 
 
+@story(stays_whole=True)
+def a_class_that_loses_one_name_and_gains_another(patch):
+    kind = type("Kind", (Holder,), {"unread": 1})
+    return lambda self: kind.factor, lambda model: (delattr(kind, "unread"), setattr(kind, "factor", 3)), {}
+
+
 def as_installed(code):
     """The same code, in a file of an installed package."""
     constants = (as_installed(each) if type(each) is types.CodeType else each for each in code.co_consts)
