@@ -203,6 +203,8 @@ class Reach:
             return value
         if purity.is_switch(value) or (issubclass(kind, defaultdict) and value.default_factory):
             return value  # Even a read of a defaultdict may add to it.
+        if _can_change_class(kind):
+            self.notes.fields.append((value, "__class__", value.__class__))
         if issubclass(kind, Tensor):
             self._note_attributes(value, [*vars(value)], with_class=not natives.is_torchs_class(kind))
         elif issubclass(kind, nn.Module):
@@ -314,7 +316,6 @@ class Reach:
             else:
                 self._waiting[name].append(value)
         if with_class:
-            self.notes.fields.append((owner, "__class__", owner.__class__))
             self._visit(type(owner))
 
     def _note_class(self, kind: Any) -> None:
@@ -358,3 +359,13 @@ class Reach:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.cells[id(code), name].append(cell)
             self._hold(self.notes.note_field(cell, "cell_contents"), name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _can_change_class(kind: Any) -> bool:
+    """Whether an instance's `__class__` is noted. That of a class is noted in bulk, once the forward has ended."""
+    if issubclass(kind, type) or natives.is_machinery(kind):
+        return False
+    return issubclass(kind, (Tensor, nn.Module, ModuleType)) or (
+        natives.is_python_class(kind) and natives.has_only_visible_state(kind)
+    )

@@ -636,6 +636,19 @@ def a_class_that_loses_one_name_and_gains_another(patch):
     return lambda self: kind.factor, lambda model: (delattr(kind, "unread"), setattr(kind, "factor", 3)), {}
 
 
+@story(stays_whole=True)
+def the_class_of_an_object_with_only_slots(patch):
+    first, second = (type("Kind", (), {"__slots__": (), "factor": factor}) for factor in (2, 3))
+    held = first()
+    return lambda self: held.factor, lambda model: setattr(held, "__class__", second), {}
+
+
+@story(stays_whole=True)
+def the_class_of_a_parameter(patch):
+    kind, held = type("Kind", (torch.nn.Parameter,), {}), torch.nn.Parameter(torch.ones(1))
+    return lambda self: 2 + isinstance(held, kind), lambda model: setattr(held, "__class__", kind), {}
+
+
 def as_installed(code):
     """The same code, in a file of an installed package."""
     constants = (as_installed(each) if type(each) is types.CodeType else each for each in code.co_consts)
