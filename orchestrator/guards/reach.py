@@ -21,6 +21,7 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
+    GetSetDescriptorType,
     MappingProxyType,
     MethodType,
     ModuleType,
@@ -328,7 +329,7 @@ class Reach:
             self.notes.classes[id(namespace)] = namespace
             self._namespaces.watch(namespace, self.names)
             for name, method in [*namespace.items()]:  # Python calls these without their names appearing in any code.
-                if type(method) is FunctionType and name.startswith("__") and origins.is_users(method.__code__):
+                if name.startswith("__") and _is_special_method(kind, method):
                     self._namespaces.note(namespace, name)
             self._visit_all((*kind.__bases__, type(kind)))
             self._mention({*namespace.get("__match_args__", ())})
@@ -369,3 +370,10 @@ def _can_change_class(kind: Any) -> bool:
     return issubclass(kind, (Tensor, nn.Module, ModuleType)) or (
         natives.is_python_class(kind) and natives.has_only_visible_state(kind)
     )
+
+
+def _is_special_method(kind: type, held: Any) -> bool:
+    """Torch patches its own now and then, so those are left out. None counts, since it switches a method off."""
+    if natives.is_torchs_class(kind):
+        return type(held) is FunctionType and origins.is_users(held.__code__)
+    return held is None or callable(held) or (hasattr(type(held), "__get__") and type(held) is not GetSetDescriptorType)

@@ -649,6 +649,13 @@ def the_class_of_a_parameter(patch):
     return lambda self: 2 + isinstance(held, kind), lambda model: setattr(held, "__class__", kind), {}
 
 
+@story(stays_whole=True)
+def a_special_method_that_is_no_plain_function(patch):
+    kind = type("Kind", (), {"__int__": staticmethod(lambda: 2)})
+    held = kind()
+    return lambda self: int(held), lambda model: setattr(kind, "__int__", staticmethod(lambda: 3)), {}
+
+
 def as_installed(code):
     """The same code, in a file of an installed package."""
     constants = (as_installed(each) if type(each) is types.CodeType else each for each in code.co_consts)
