@@ -6,11 +6,10 @@ own block are read, which stays in place for as long as the object lives.
 """
 
 import functools
-import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
-from types import CellType, FunctionType, MemberDescriptorType, SimpleNamespace
+from collections.abc import Callable, Iterable
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,43 +20,67 @@ Words = tuple[int, ...]
 """Positions in an object, in pointers from its start. They are negative for what Python keeps in front of it."""
 
 _WORD = 8
-_CLASS, _LENGTH, _VERSION, _MANAGED_DICT = 1, 2, 3, -3
+_CLASS, _LENGTH, _CONTENTS, _VERSION, _MANAGED_DICT = 1, 2, 2, 3, -3
 _HAS_A_MANAGED_DICT = 1 << 4
 
 
-def words_of_dict() -> Words:
-    return (_VERSION if frames.HAS_DICT_VERSIONS else _LENGTH,)
+class Reader:
+    """Reads words of many objects at once. The caller must keep the objects alive.
 
+    A counter never comes back to an earlier value. Any other word can, so it is added with what it should hold.
+    """
 
-def words_of_order() -> Words:
-    """One of these counts the changes to an OrderedDict's order."""
-    return _all_words(OrderedDict)
+    def __init__(self) -> None:
+        self._counters: list[np.ndarray] = []
+        self._others = [np.empty(0, np.intp)]
+        self._expected: list[int] = []
+
+    def add_dicts(self, tables: Iterable[Any], lengths: Iterable[tuple[Any, int]]) -> None:
+        """Where dicts have no versions, only those with `lengths` are read."""
+        if frames.HAS_DICT_VERSIONS:
+            self._counters.append(_indices({id(table): table for table in tables}.values(), (_VERSION,)))
+        else:
+            by_id = {id(table): (table, length) for table, length in lengths}
+            self._others.append(_indices((table for table, _ in by_id.values()), (_LENGTH,)))
+            self._expected += [length or id(None) for _, length in by_id.values()]
+
+    def add_orders(self, tables: Iterable[Any]) -> None:
+        """One of an OrderedDict's words counts the changes to its order."""
+        self._counters.append(_indices(tables, _all_words(OrderedDict)))
+
+    def add_fields(self, owners: Iterable[Any], words: Words, held: Iterable[Any]) -> None:
+        """`held` has, for one owner after another, the object that each of these words should point to."""
+        self._others.append(_indices(owners, words))
+        self._expected += map(id, held)
+
+    def finish(self) -> Callable[[], bytes]:
+        """Gives the function that reads them all."""
+        others = np.concatenate(self._others)
+        indices = np.sort(np.concatenate([*self._counters, others]))
+        self._places, take = indices.searchsorted(others), _all_of_memory()
+        return (lambda: take(indices).tobytes()) if len(indices) else bytes
+
+    def are_as_expected(self, words: bytes) -> bool:
+        """Python keeps None in some fields as a null pointer, so a zero counts as None throughout."""
+        found = np.frombuffer(words, np.uint64)[self._places]
+        return bool(np.where(found, found, np.uint64(id(None))).tolist() == self._expected)
 
 
 @functools.lru_cache(maxsize=4096)
 def words_of_field(kind: Any, field: str) -> Words:
-    """Some of these change whenever that field of such an object does. Empty where that is not known."""
+    """The one word that points to what that field of such an object holds. Empty where that is not known."""
     if field == "__class__":
         return (_CLASS,)
-    if kind in (FunctionType, CellType):
-        return _all_words(kind)
+    if kind is CellType:
+        return (_CONTENTS,)
+    if kind is FunctionType:
+        return _words_of_functions().get(field, ())
     if issubclass(kind, type):
         return _words_of_classes().get(field, ())
     if field == "__dict__":
         is_managed = kind.__flags__ & _HAS_A_MANAGED_DICT
         return (_MANAGED_DICT,) if is_managed else (kind.__dictoffset__ // _WORD,) * (kind.__dictoffset__ > 0)
-    is_slot = type(inspect.getattr_static(kind, field, None)) is MemberDescriptorType
-    return _all_words(kind) if is_slot else ()
-
-
-def reader(places: Mapping[Words, Iterable[Any]]) -> Callable[[], bytes]:
-    """A function that gives those words of those objects. The caller must keep the objects alive."""
-    # The array begins at the second word of memory, since NumPy takes no null pointer.
-    starts = {words: np.array([*{*map(id, owners)}], np.intp) // _WORD - 1 for words, owners in places.items() if words}
-    indices = np.concatenate([np.add.outer(found, words).ravel() for words, found in starts.items()])
-    indices.sort()
-    take = _all_of_memory()
-    return (lambda: take(indices).tobytes()) if len(indices) else bytes
+    return ()
 
 
 @functools.cache
@@ -68,15 +91,15 @@ def is_as_expected() -> bool:
     kind: Any = type("Sample", (), {})
     sample, ordered = kind(), OrderedDict(first=1, second=2)
     attributes = vars(sample)
-    order = reader({words_of_order(): [ordered]})
-    before = order()
+    before = _read(ordered, _all_words(OrderedDict))
     ordered.move_to_end("first")
     return (
-        _word(sample, _CLASS) == id(kind)
-        and [_word(sample, at) for at in words_of_field(kind, "__dict__")] == [id(attributes)]
-        and _word(ordered, _LENGTH) == len(ordered)
-        and order() != before
-        and all(_words_of_classes().values())
+        _read(sample, (_CLASS,)) == [id(kind)]
+        and _read(sample, words_of_field(kind, "__dict__")) == [id(attributes)]
+        and _read(CellType(sample), (_CONTENTS,)) == [id(sample)]
+        and _read(ordered, (_LENGTH,)) == [len(ordered)]
+        and _read(ordered, _all_words(OrderedDict)) != before
+        and all(len(words) == 1 for words in (*_words_of_classes().values(), *_words_of_functions().values()))
     )
 
 
@@ -89,16 +112,38 @@ def _all_words(kind: type) -> Words:
 def _words_of_classes() -> dict[str, Words]:
     """These move from release to release, so they are looked for in a sample."""
     sample = type("Sample", (), {"__qualname__": "Outer.Sample"})
-    words = _all_words(type)
-    held = np.frombuffer(reader({words: [sample]})(), np.uint64).tolist()
-    return {
-        field: tuple(at for at, pointer in zip(words, held, strict=True) if pointer == id(getattr(sample, field)))
-        for field in ("__name__", "__qualname__", "__mro__")
-    }
+    return {field: _find(sample, field) for field in ("__name__", "__qualname__", "__mro__")}
 
 
-def _word(owner: Any, at: int) -> int:
-    return int.from_bytes(reader({(at,): [owner]})(), sys.byteorder)
+@functools.cache
+def _words_of_functions() -> dict[str, Words]:
+    """The same for functions. Each field is first given an object that no other has."""
+
+    def sample() -> None:
+        pass
+
+    values: dict[str, Any] = {field: field for field in ("__name__", "__qualname__", "__doc__", "__module__")}
+    values |= {field: {} for field in ("__dict__", "__kwdefaults__", "__annotations__")}
+    values |= {"__code__": sample.__code__, "__defaults__": (1,), **dict.fromkeys(frames.LAZY_ANNOTATIONS, id)}
+    found = {}
+    for field, value in values.items():
+        setattr(sample, field, value)
+        found[field] = _find(sample, field)
+    return found
+
+
+def _find(sample: Any, field: str) -> Words:
+    words = _all_words(type(sample))
+    return tuple(at for at, held in zip(words, _read(sample, words), strict=True) if held == id(getattr(sample, field)))
+
+
+def _read(owner: Any, words: Words) -> list[int]:
+    return [*map(int, _all_of_memory()(_indices([owner], words)))]
+
+
+def _indices(owners: Iterable[Any], words: Words) -> np.ndarray:
+    """The array of all memory begins at its second word, since NumPy takes no null pointer."""
+    return np.add.outer(np.array([*map(id, owners)], np.intp) // _WORD - 1, np.array(words, np.intp)).ravel()
 
 
 @functools.cache

@@ -143,6 +143,7 @@ class Snapshot:
         self._has_been_checked = False
         self._read_words: Callable[[], Any] | None = None
         self._words: Any = None
+        self._are_as_expected: Callable[[Any], bool] = bool
         self._fields_without_words: list[tuple[Any, str, Any]] = []
 
     def holds(self) -> bool:
@@ -169,7 +170,8 @@ class Snapshot:
             and all(all(map(is_, _read_alike(owners, fields), old)) for owners, fields, old in self._alike)
             and all(all(map(is_, OrderedDict.__iter__(table), keys)) for table, keys in self._orders)
         )
-        if holds and read() == words:  # Otherwise another thread has written meanwhile.
+        # Otherwise another thread has written meanwhile, and the words may stand for what was not looked at.
+        if holds and read() == words and self._are_as_expected(words):
             self._words = words
         return holds
 
@@ -182,24 +184,25 @@ class Snapshot:
 
         if not memory.is_as_expected():
             return object
-        places: dict[memory.Words, list[Any]] = defaultdict(list)
-        places[memory.words_of_dict()] += self._dicts.tables()
-        places[memory.words_of_order()] += [table for table, _ in self._orders]
+        reader = memory.Reader()
+        reader.add_dicts(self._dicts.tables(), self._dicts.lengths())
+        reader.add_orders(table for table, _ in self._orders)
         kind: Any
-        for owners, fields, _ in self._alike:
-            for kind in {*map(type, owners)}:
-                for words in {memory.words_of_field(kind, field) for field in fields}:
-                    places[words] += [owner for owner in owners if type(owner) is kind]
-        without_words = []
-        for owner, field, old in self._fields:
-            kind = type(owner)
-            if words := memory.words_of_field(kind, field):
-                places[words].append(owner)
-            else:
-                without_words.append((owner, field, old))
-        self._fields_without_words = without_words
-        self._read_words = memory.reader(places)
-        return self._read_words
+        for owners, fields, held in self._alike:
+            if owners:  # They are all functions or all classes, and so have one layout.
+                kind = type(owners[0])
+                reader.add_fields(owners, sum((memory.words_of_field(kind, field) for field in fields), ()), held)
+        by_words: dict[memory.Words, list[tuple[Any, str, Any]]] = defaultdict(list)
+        for note in self._fields:
+            kind = type(note[0])
+            is_disguised = note[1] == "__class__" and note[2] is not kind
+            by_words[() if is_disguised else memory.words_of_field(kind, note[1])].append(note)
+        self._fields_without_words = by_words.pop((), [])
+        for words, notes in by_words.items():
+            reader.add_fields((owner for owner, _, _ in notes), words, (old for _, _, old in notes))
+        read = reader.finish()
+        self._are_as_expected, self._read_words = reader.are_as_expected, read
+        return read
 
     def has_same_weights(self) -> bool:
         """If not, this only keeps the old ones in memory. Other changes, such as `train()`, are often undone."""
@@ -248,6 +251,10 @@ class _Dicts:
         views = [owner for owner, _, _ in self._slots if type(owner) is MappingProxyType]
         namespaces = [owner for owner, _, _ in self._slots if isinstance(owner, dict)]
         return [*(now for now, _ in self._pairs), *self._classes, *gc.get_referents(*views), *namespaces]
+
+    def lengths(self) -> Iterator[tuple[dict[Any, Any], int]]:
+        """The dicts that are watched whole, each with the length that it had."""
+        return ((now, len(old)) for now, old in self._pairs)
 
     def have_same_lengths(self) -> bool:
         return all(dict.__len__(now) == len(old) for now, old in self._pairs)

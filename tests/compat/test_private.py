@@ -35,7 +35,11 @@ def test_tensor_guard(other, fits, fits_geometry):
 def test_a_dicts_version_changes_with_an_attribute_even_in_hot_code():
     holder, versions = type("Holder", (), {})(), set()
     module = nn.Module()
-    readers = [memory.reader({memory.words_of_dict(): [table]}) for table in (vars(holder), module._forward_hooks)]
+    readers = []
+    for table in (vars(holder), module._forward_hooks):
+        reader = memory.Reader()
+        reader.add_dicts([table], [])
+        readers.append(reader.finish())
     for number in range(1000, 1200):
         holder.value = number
         with module.register_forward_hook(print):

@@ -1,7 +1,9 @@
 """The guard by itself, with no trace and no compile."""
 
 import argparse
+import functools
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -13,7 +15,7 @@ from torch import nn
 from orchestrator.compat import frames, memory
 from orchestrator.guards import bytecode
 from orchestrator.guards.reach import Reach
-from orchestrator.guards.snapshot import Snapshot
+from orchestrator.guards.snapshot import Notes, Snapshot
 from orchestrator.guards.tracker import Tracker
 
 
@@ -62,8 +64,41 @@ def test_it_holds_until_something_that_the_forward_reads_changes(change, holds, 
     model, snapshot = watched()
     assert snapshot.holds()
     assert snapshot.holds()  # From the second check on, it goes by the words of memory.
+    assert (snapshot._words is None) == (python == "with another layout")
     change(model)
     assert snapshot.holds() == holds
+
+
+@pytest.mark.parametrize("place", ["cell", "defaults", "class", "length"])
+def test_a_change_that_is_undone_only_during_a_check_shows_in_the_next(place, monkeypatch):
+    """Another thread could do this: the change is there whenever the words are read, and gone in between."""
+    cell, function, held, table, notes = types.CellType(2), lambda: None, nn.ReLU(), {}, Notes()
+    notes.note_field(cell, "cell_contents")
+    notes.note_field(held, "__class__")
+    notes.note_alike([function], ("__name__", "__defaults__"))
+    notes.containers.append((table, {}))
+    put, old, new = {
+        "cell": (functools.partial(setattr, cell, "cell_contents"), 2, 3),
+        "defaults": (functools.partial(setattr, function, "__defaults__"), None, (3,)),
+        "class": (functools.partial(setattr, held, "__class__"), nn.ReLU, nn.Tanh),
+        "length": (lambda entries: (table.clear(), table.update(entries)), {}, {"hook": 1}),
+    }[place]
+    monkeypatch.setattr(frames, "HAS_DICT_VERSIONS", False)
+    snapshot = Snapshot(notes)
+    assert all(snapshot.holds() for _ in range(3))
+    read = snapshot._read_words
+
+    def read_while_changed():
+        put(new)
+        words = read()
+        put(old)
+        return words
+
+    snapshot._read_words = read_while_changed
+    assert snapshot.holds()
+    snapshot._read_words = read
+    put(new)
+    assert not snapshot.holds()
 
 
 def test_it_keeps_no_array_of_its_own():
