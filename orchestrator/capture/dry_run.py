@@ -8,10 +8,11 @@ A forward can be skipped only if all that it does is understood. A `Barrier` hal
 happens, and the dry run then raises `Obstacle`.
 """
 
+import contextlib
 import contextvars
 import enum
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from ..errors import Obstacle
 from ..guards import natives
 from ..guards.effects import Barrier, Halt, Write
 from ..guards.reach import AN_ARGUMENT, Reach
-from ..guards.snapshot import ABSENT, Notes
+from ..guards.snapshot import ABSENT, Notes, Snapshot
 from . import interrupts
 from .calls import tensors_in
 from .forward import Forward
@@ -63,7 +64,6 @@ class DryRun(NamedTuple):
 def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor]) -> DryRun:
     """`intercept(is_second)` makes the interceptor for the first pass and, if that assigned anything, for a second."""
     gradients = forward.mode != "inference"
-    writes: list[Write] = []
     with (
         interrupts.held(),
         compiling.as_compiling(),
@@ -73,20 +73,30 @@ def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor]) -> DryRu
         torch.set_grad_enabled(gradients),
     ):
         try:
-            first = _run_once(forward, intercept(False), writes)
-            if not first.writes:
-                return first
-            second = _run_once(forward, intercept(True), writes)
-            computations = first.interceptor.computation(), second.interceptor.computation(first.interceptor.constants)
-            if second.writes or computations[0] != computations[1]:
-                name = (second.writes or first.writes)[0].name
-                raise Halt(None, f"it changes `{name}`, which an executable cannot repeat")
-            return first._replace(reach_after_writes=second.reach)
+            with _one_pass(forward, intercept(False)) as first:
+                if not first.writes:
+                    return first
+                with _one_pass(forward, intercept(True)) as second:
+                    own, again = first.interceptor, second.interceptor
+                    if second.writes or own.computation() != again.computation(own.constants):
+                        name = (second.writes or first.writes)[0].name
+                        raise Halt(None, f"it changes `{name}`, which an executable cannot repeat")
+                    return first._replace(reach_after_writes=second.reach)
         except Halt as halt:
             raise Obstacle(halt.place or forward.line, halt.cause) from None
-        finally:
-            for write in reversed(writes):
-                write.undo()
+
+
+@contextlib.contextmanager
+def _one_pass(forward: Forward, interceptor: Interceptor) -> Iterator[DryRun]:
+    """What the forward has assigned is undone as the block ends. All must then be as it was noted."""
+    writes: list[Write] = []
+    try:
+        run = _run_once(forward, interceptor, writes)
+        yield run
+    finally:
+        for write in reversed(writes):
+            write.undo()
+    run.reach.has_changed_meanwhile = not Snapshot(run.reach.notes).holds()
 
 
 def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) -> DryRun:

@@ -158,8 +158,11 @@ def make_binding(executable: Executable, match: Match, known: Iterable[Snapshot]
     run, call = match.run, match.request.call
     interceptor, assignments = run.interceptor, run.assignments
     snapshots = []
-    for reach in filter(None, (run.reach, run.reach_after_writes)):
+    reaches = [*filter(None, (run.reach, run.reach_after_writes))]
+    for reach in reaches:
         notes = reach.notes
+        if any(each.has_changed_meanwhile for each in reaches):
+            notes.note_reading(object)  # No two of these are equal, so the binding serves this call and no other.
         # A buffer that is held elsewhere too stays watched, since after this call the two will be different tensors.
         if all(notes.count(assignment.old) == 1 for assignment in assignments):
             for table in {id(assignment.table): assignment.table for assignment in assignments}.values():

@@ -77,6 +77,8 @@ class Reach:
         self.weak_keys: set[int] = set()
         """The ids of the objects that are keys of a weak dict or members of a weak set."""
         self.has_tensors_as_keys = self.opens_tensors = False
+        self.has_changed_meanwhile = False
+        """Whether something changed while the forward ran, which may then have read another value than was noted."""
         self._registrations = abc.get_cache_token()
         self._context = contextvars.copy_context()
         self._opened: set[int] = set()

@@ -841,6 +841,22 @@ def test_an_array_that_is_a_methods_out_by_position():
     assert array.tolist() == [1, 4]
 
 
+def test_a_write_by_another_thread_during_a_dry_run_is_not_frozen():
+    class WritesOnce(logging.Handler):
+        def emit(self, record):
+            if writer.ident is None:
+                writer.start()
+                writer.join()
+
+    logger = logging.Logger("story")
+    logger.addHandler(WritesOnce())
+    model = around(lambda self, x: (self.body(x), logger.warning("a moment passes"), self.factor), factor=2)
+    fast, writer = orchestrator.compile(model), threading.Thread(target=setattr, args=(model, "factor", 3))
+    assert fast(rows())[2] == 3
+    model.factor = 2
+    assert (fast(rows())[2], parts(fast)) == (2, {"": "compiled"})
+
+
 def test_hooks_that_are_reordered():
     model = around(lambda self, x: (self.body(x), ""))
     first = model.register_forward_hook(lambda module, args, result: (result[0], result[1] + "a"))
