@@ -164,7 +164,7 @@ def may_compare_identities(code: CodeType) -> bool:
         if not is_plain_constant or type(code.co_consts[arguments[at - 1]]) not in _SINGLETONS:
             return True
     # A jump brings another right side, as in `a is (b if c else None)`.
-    return not {2 * at for at in places}.isdisjoint(dis.findlabels(code.co_code))
+    return not {2 * at for at in places}.isdisjoint(dis.findlabels(code.co_code))  # type: ignore[arg-type]
 
 
 def may_ask_for_a_class(code: CodeType) -> bool:
