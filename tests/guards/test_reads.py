@@ -646,7 +646,7 @@ def the_class_of_an_object_with_only_slots(patch):
 @story(stays_whole=True)
 def the_class_of_a_parameter(patch):
     kind, held = type("Kind", (torch.nn.Parameter,), {}), torch.nn.Parameter(torch.ones(1))
-    return lambda self: 2 + isinstance(held, kind), lambda model: setattr(held, "__class__", kind), {}
+    return lambda self: 2 + (type(held) is kind), lambda model: setattr(held, "__class__", kind), {}
 
 
 @story(stays_whole=True)
