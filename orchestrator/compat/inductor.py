@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib
+import itertools
 import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -19,7 +21,7 @@ from .releases import essential
 with essential():
     from torch._functorch.aot_autograd import aot_export_module
     from torch._functorch.partitioners import min_cut_rematerialization_partition
-    from torch._inductor import config, cpp_builder, cpu_vec_isa, inductor_prims
+    from torch._inductor import config, cpp_builder, cpu_vec_isa, inductor_prims, ir
     from torch._inductor.codecache import PyCodeCache
     from torch._inductor.compile_fx import compile_fx_aot
     from torch._inductor.decomposition import select_decomp_table
@@ -118,12 +120,26 @@ def aimed_at(cpu: str, compiler: str) -> Iterator[dict[str, Any]]:
         yield {"cpp.cxx": (compiler,), "cpp.simdlen": usable[0].bit_width() if usable else 1}
 
 
+def _stride_order(sort: Any, strides: Sequence[Any], *rest: Any, **keywords: Any) -> Any:
+    """Strides that are each a multiple of the next are in order at all sizes.
+
+    Inductor would compare them, which becomes a condition on their free sizes, and before torch 2.13 an error.
+    """
+    formulas = [*map(sympy.sympify, strides)]
+    if any(each.free_symbols for each in formulas) and 0 not in formulas:
+        quotients = (outer / inner for outer, inner in itertools.pairwise(formulas))
+        if all(sympy.denom(quotient) == 1 for quotient in quotients):
+            return [*reversed(range(len(strides)))]
+    return sort(strides, *rest, **keywords)
+
+
 @contextlib.contextmanager
 def _building(options: Mapping[str, Any]) -> Iterator[None]:
     """Inductor has its defaults and `options`, and leaves the rest of the process alone."""
     with configs.shut_out(), shortcuts.taken(), contextlib.ExitStack() as stack:
         with essential():  # The user's options have been checked, so one that is gone is ours.
             stack.enter_context(config.patch(dict(options)))
+            stack.enter_context(patched(ir, "get_stride_order", _stride_order))
         # torch ends a build by rewinding the generators, so that another thread would draw its numbers a second time.
         # Only a build that tunes its products may have drawn from them itself.
         if not (config.max_autotune or config.max_autotune_gemm):

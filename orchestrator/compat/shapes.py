@@ -125,4 +125,7 @@ def _running_operator() -> Any:
 
 def _answer_above_one(question: Any) -> Any:
     """The answer, if it is the same for all sizes from 2."""
-    return question.xreplace({symbol: sympy.Dummy(integer=True, positive=True) + 1 for symbol in question.free_symbols})
+    above_one = {symbol: sympy.Dummy(integer=True, positive=True) + 1 for symbol in question.free_symbols}
+    answer = question.xreplace(above_one)
+    # Sympy sees that `a + 1 < (a + 1) * (b + 1)` only once the terms have cancelled.
+    return answer.func(sympy.expand(answer.lhs - answer.rhs), 0) if isinstance(answer, sympy.Rel) else answer

@@ -19,12 +19,15 @@ HEADS, DEPTH = 4, 32
 
 def attend_in_each_way(query, key, value, bias):
     """`query` is (batch, queries, heads, depth) and `bias` (batch, heads, queries, keys)."""
+    batch, length = query.shape[:2]
+    fused = query.flatten(2).repeat(1, 1, 3).split(HEADS * DEPTH, 2)  # GPT-2 cuts all three from one projection.
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     return (
         attend(query, key, value),
         attend(query.contiguous(), key, value, bias, scale=0.3),
         attend(query, key[:, :2], value[:, :2], bias[:, :1, :1] > -1, enable_gqa=True),
         attend(query, key, value, bias[0, 0]),
+        attend(*(each.view(batch, length, HEADS, DEPTH).transpose(1, 2) / 30 for each in fused)),
     )
 
 
