@@ -24,6 +24,7 @@ from types import (
     GetSetDescriptorType,
     MappingProxyType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
 )
@@ -48,6 +49,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _SIDE_TABLES = _MODULE_INTERNALS.difference(_MODULE_TABLES, purity.NAMES_IN_A_CALL)
 # A function may be given one of these libraries as an argument, and so use it without naming it.
 _HANDED_AROUND = ("datetime", "numpy.random", "random", "secrets", "time", "uuid")
+_CALLS_ON = (staticmethod, classmethod, functools.partial, BuiltinFunctionType, MethodType, MethodWrapperType)
 _CachedFunction = type(functools.cache(id))
 _AUTOCAST_DTYPES = [functools.partial(torch.get_autocast_dtype, kind) for kind in ("cpu", "cuda")]
 # Each call takes the checksum of an array that the forward can read. At this size that takes 0.1 ms.
@@ -83,6 +85,7 @@ class Reach:
         self._context = contextvars.copy_context()
         self._opened: set[int] = set()
         self._opaque_in: dict[int, Any] = {}
+        self._opaque_methods: dict[int, Any] = {}  # By the id of a class: what a special method of it would call.
         self._waiting: dict[str | int, list[Any]] = defaultdict(list)  # By the name or code that will make them matter.
         self._namespaces = Namespaces(self.notes, self._hold)
         self.notes.classes[id(TENSOR_METHODS)] = TENSOR_METHODS
@@ -190,9 +193,15 @@ class Reach:
             return None
         if id(value) not in self.seen:
             self.seen[id(value)] = value
-            if (found := self._note(value)) is not None:
+            if (found := self._note(value)) is None and self._opaque_methods:
+                found = self._opaque_method_of(value if issubclass(type(value), type) else type(value))
+            if found is not None:
                 self._opaque_in[id(value)] = found
         return self._opaque_in.get(id(value))
+
+    def _opaque_method_of(self, kind: type) -> Any:
+        """No line shows when Python calls a special method, so an opaque one makes its class and instances opaque."""
+        return next((self._opaque_methods[id(base)] for base in kind.__mro__ if id(base) in self._opaque_methods), None)
 
     def _visit_all(self, values: Iterable[Any]) -> Any:
         found = [inside for value in values if (inside := self._visit(value)) is not None]
@@ -333,6 +342,9 @@ class Reach:
             for name, method in [*namespace.items()]:  # Python calls these without their names appearing in any code.
                 if name.startswith("__") and _is_special_method(kind, method):
                     self._namespaces.note(namespace, name)
+                    found = self._opaque_in.get(id(method)) if type(method) in _CALLS_ON else None
+                    if found is not None and not isinstance(found, (FunctionType, type)):
+                        self._opaque_methods[id(kind)] = found
             self._visit_all((*kind.__bases__, type(kind)))
             self._mention({*namespace.get("__match_args__", ())})
             if issubclass(kind, enum.Enum):  # Code that is not followed finds them, as in `Speed(2)` or a loop.

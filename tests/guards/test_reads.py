@@ -697,6 +697,28 @@ def test_what_differs_on_each_call_is_not_frozen(draw):
     assert parts(fast) == {"": "plain", "body": "compiled"}
 
 
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_special_method_in_c_that_no_code_names(is_new):
+    kind = type("Inner", (type("Outer", (), {"__call__": staticmethod(random.random)}),), {})
+    held = kind()
+    draws = (lambda self, x: (self.body(x), kind()())) if is_new else (lambda self, x: (self.body(x), held()))
+    fast = orchestrator.compile(around(draws))
+    assert len({fast(rows())[1] for _ in range(6)}) == 6
+
+
+def test_a_dict_whose_attributes_are_its_items():
+    settings = type("Settings", (dict,), {"__getattr__": dict.__getitem__, "__setattr__": dict.__setitem__})(calls=0)
+
+    def counts(self, x):
+        settings.calls = settings.calls + 1
+        return self.body(x)
+
+    fast = orchestrator.compile(around(counts))
+    for _ in range(4):
+        fast(rows())
+    assert settings == {"calls": 4}
+
+
 def test_the_class_of_an_argument(monkeypatch):
     model, x = around(lambda self, x, holder: self.body(x) * holder.factor), rows()
     fast = orchestrator.compile(model)
