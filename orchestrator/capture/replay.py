@@ -171,6 +171,7 @@ class Replayer(Interceptor):
             frames.swap_trace_function(None)
             return super().__torch_function__(func, types, args, kwargs)
         finally:
+            self._tracker = None  # It refers to this object, and that cycle would keep replaced weights in memory.
             frames.swap_trace_function(tracker)
 
     def size_text(self, size: Any) -> str:

@@ -87,7 +87,8 @@ class Reach:
         self._opaque_in: dict[int, Any] = {}
         self._opaque_methods: dict[int, Any] = {}  # By the id of a class: what a special method of it would call.
         self._waiting: dict[str | int, list[Any]] = defaultdict(list)  # By the name or code that will make them matter.
-        self._namespaces = Namespaces(self.notes, self._hold)
+        weak = weakref.proxy(self)  # A cycle would keep replaced weights in memory until the collector comes by.
+        self._namespaces = Namespaces(self.notes, lambda value, name: weak._hold(value, name))
         self.notes.classes[id(TENSOR_METHODS)] = TENSOR_METHODS
         self._namespaces.watch(TENSOR_METHODS, self.names)
         self._hold(model, "the model")

@@ -1,6 +1,7 @@
 """With gradients on, a compiled module is differentiable as the model is."""
 
 import copy
+import ctypes
 import gc
 import io
 import os
@@ -280,6 +281,7 @@ def test_loading_weights_into_a_wrapped_model_compiles_nothing(tmp_path):
 
 def resident_megabytes():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Freed weights may leave holes in the heap, which are no leak.
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
@@ -312,6 +314,20 @@ def test_weights_are_freed_once_the_model_is_closed_and_dropped():
         del model, fast
         gc.collect()
         assert not any(weight() is not None for weight in weights)
+
+
+def test_replaced_weights_are_freed_without_the_collector(request):
+    model, x = nn.Sequential(nn.Linear(300, 300), nn.ReLU()), torch.randn(4, 300)
+    orchestrator.compile(model).prepare(x)
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    old = weakref.ref(model[0].weight)
+    with orchestrator.compile(model) as fast:
+        fast(x)
+        model[0].weight = nn.Parameter(torch.randn(300, 300))
+        fast(x)
+        assert (old(), statuses(fast)) == (None, ["loaded"])
 
 
 def test_dropout_between_the_layers_of_an_lstm_draws_eagers_masks():
