@@ -125,6 +125,9 @@ class _Library:
         site = Site(cache, targets.resolve("native", targets.this_host()), CPU, {})
         with compiler.exclusive(), cache.scratch() as folder:
             details = entry.build(self._trace.graph, self._trace.hints, site, folder)
+            details = details._replace(
+                inputs=[(each.name, each.dtype, each.shape) for each in self._trace.graph.inputs]
+            )
             built = Entry(os.urandom(16).hex(), folder, site.target, 0, {}, details._asdict())
             self._executable = Executable(built, CPU, targets.this_host())
 

@@ -214,3 +214,9 @@ def test_a_size_that_a_strided_view_or_a_mask_does_not_fit_is_eagers_error():
     fast = sweep(Lambda(lambda self, x: x.index_put([mask], x.new_ones(()))), [3])
     with pytest.raises(IndexError, match="shape of the mask"):
         fast(torch.randn(19))
+
+
+def test_padding_that_cuts_more_than_an_axis_has_is_eagers_error():
+    fast = sweep(Lambda(lambda self, x: torch.nn.functional.pad(x, (16, -3))), [6, 3])
+    with pytest.raises(RuntimeError, match="narrow"):
+        fast(torch.randn(2))

@@ -96,6 +96,14 @@ def _ends_of_slice(given: _Arguments) -> None:
     bool(bounds[1] >= bounds[0])
 
 
+def _cuts_within_axes(given: _Arguments) -> None:
+    """Negative padding cuts an axis, which must be long enough for that before the other end is padded."""
+    pad = given["pad"]
+    for size, before, after in zip(reversed(given["self"].shape), pad[::2], pad[1::2], strict=False):
+        if size + torch.sym_min(before, 0) + torch.sym_min(after, 0) < 0:
+            raise RuntimeError("narrow(): length must be non-negative")
+
+
 def _end_of_diagonal(given: _Arguments) -> None:
     """Inductor must know whether a diagonal ends at the last row or at the last column, and whether it is empty."""
     shape, offset = given["self"].shape, given.get("offset", 0)
@@ -110,5 +118,6 @@ _COMPARISONS: dict[Any, Callable[[_Arguments], None]] = {
     **dict.fromkeys((aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter), _view_within_memory),
     **dict.fromkeys((aten.index_put, aten.index_put_, aten._index_put_impl_), _operands_of_put_match),
     aten.slice: _ends_of_slice,
+    aten.constant_pad_nd: _cuts_within_axes,
     **dict.fromkeys((aten.diagonal, aten.diagonal_copy, aten.diagonal_scatter), _end_of_diagonal),
 }
