@@ -66,6 +66,12 @@ def stored_contiguous(tensor: Tensor) -> Tensor:
     return result
 
 
+def picked(tensor: Tensor, axis: int, places: Tensor) -> Tensor:
+    """`index_select` for places that are known to be in range. Inductor would test each one."""
+    result: Tensor = torch.ops.aten._unsafe_index(tensor, [*[None] * axis, places])
+    return result
+
+
 def contiguous(tensor: Tensor) -> Tensor:
     """Like `tensor.contiguous()`, but it puts no condition on a free size."""
     is_so = statically_known_true(sym_eq(tensor.stride(), tensor.new_empty(tensor.shape).stride()))

@@ -61,6 +61,10 @@ def test_one_library_attends_at_every_size_and_value(inference):
     query[0, 39, 0, 0], key[0, 49, 1, 3], value[1, 0, 2, 31], bias[1, 3, 7, 7] = math.nan, math.nan, math.nan, math.inf
     assert 0 < agrees(query, key, value, bias)[1].isnan().float().mean() < 0.5
 
+    query, key, value, bias = operands(2, 40, 50)
+    query[0, 7, 0, 0] = -math.inf  # With positive keys, all its scores are -inf.
+    assert not agrees(query, key.abs(), value, bias)[1][0, 0, 7].any()
+
     (outcome,) = fast.outcomes
     assert read_entry(Path(outcome.path).parent).details["caution"] == "none"
     assert b"flash_attention" not in Path(outcome.path).read_bytes()

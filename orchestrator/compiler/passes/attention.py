@@ -14,13 +14,14 @@ from torch import Tensor
 from ...compat import inductor
 from ..graph import Input
 from . import tiles
-from .setting import Setting, are_fixed
+from .setting import LANES, Setting, are_fixed
 
 GROUP = 4
 """A tile is this many queries by two vectors. Twice as many would take most of a second longer to lower."""
 BLOCK = 8
 """The most groups in one call of the routine."""
-_LANES = 16
+_LANES = LANES["x86-64-v4"]
+_TILE_WIDTH = 2 * _LANES
 _FEWEST_QUERIES = 32
 
 
@@ -39,7 +40,7 @@ def attention(
     if not setting.has_wide_vectors or setting.reads_attention_sums or query.dtype != torch.float32:
         return None
     (_, heads, queries, depth), keys = query.shape, key.shape[2]
-    if not are_fixed(heads, key.shape[1], depth) or not depth or depth % (2 * _LANES):
+    if not are_fixed(heads, key.shape[1], depth) or not depth or depth % _TILE_WIDTH:
         return None
     if dropout_p or is_causal or (are_fixed(queries) and queries < _FEWEST_QUERIES):
         return None
@@ -49,13 +50,11 @@ def attention(
         return None
     scaled = query * (1 / math.sqrt(depth) if scale is None else scale)
     mask = query.new_zeros(1, 1, 1, keys) if attn_mask is None else attn_mask
-    # The keys that fill up the last tile are masked.
-    filled_keys, filled_values = (_filled(each, 2, 2 * _LANES) for each in (key, value))
     attended = OPERATOR(
         _in_groups(scaled, GROUP),
-        inductor.stored(tiles.transposed(_in_groups(filled_keys, _LANES))),
-        inductor.stored_contiguous(filled_values),
-        _in_groups(_filled(_for_each_query(mask, keys), 3, 2 * _LANES, -math.inf), GROUP),
+        inductor.stored(tiles.transposed(_in_groups(_with_last_repeated(key), _LANES))),
+        inductor.stored_contiguous(_filled(value, 2, _TILE_WIDTH)),
+        _in_groups(_filled(_for_each_query(mask, keys), 3, _TILE_WIDTH, -math.inf), GROUP),
         queries,
         depth,
     ).transpose(1, 2)
@@ -75,10 +74,22 @@ def _for_each_query(mask: Tensor, keys: int) -> Tensor:
     return mask.expand(-1, -1, BLOCK * GROUP if is_shared else -1, keys)
 
 
+def _with_last_repeated(key: Tensor) -> Tensor:
+    """Whole tiles of keys. The added ones are masked, but a key of zeros would give an infinite query a NaN."""
+    count = key.shape[2]
+    if are_fixed(count) and count % _TILE_WIDTH == 0:
+        return key
+    places = torch.arange(_rounded_up(count, _TILE_WIDTH), device=key.device).clamp(max=count - 1)
+    return inductor.picked(key, 2, places)
+
+
 def _filled(tensor: Tensor, axis: int, multiple: int, value: float = 0) -> Tensor:
-    length = tensor.shape[axis]
-    added = (length + multiple - 1) // multiple * multiple - length
+    added = _rounded_up(tensor.shape[axis], multiple) - tensor.shape[axis]
     return torch.constant_pad_nd(tensor, [0, 0] * (3 - axis) + [0, added], value)
+
+
+def _rounded_up(length: int, multiple: int) -> int:
+    return (length + multiple - 1) // multiple * multiple
 
 
 def _in_groups(tensor: Tensor, size: int) -> Tensor:
@@ -95,14 +106,17 @@ class Routine(NamedTuple):
     """
 
     depth: int
-    is_generated: bool = True
+
+    @property
+    def is_generated(self) -> bool:
+        return True
 
     def inputs(self) -> list[Input]:
         shapes: dict[str, list[Any]] = {
             "keys": [2, "s1", self.depth, _LANES],
             "queries": ["s0", GROUP, self.depth],
-            "values": [f"{2 * _LANES} * s1", self.depth],
-            "mask": ["s0", GROUP, f"{2 * _LANES} * s1"],
+            "values": [f"{_TILE_WIDTH} * s1", self.depth],
+            "mask": ["s0", GROUP, f"{_TILE_WIDTH} * s1"],
         }
         return [Input(name, shape, None, "float32", "cpu") for name, shape in shapes.items()]
 
