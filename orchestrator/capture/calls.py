@@ -111,5 +111,5 @@ def names_another_gpu(own: torch.device, name: str, args: Sequence[Any], kwargs:
         return True
     if (index := str(device).rpartition(":")[2]).isdigit():
         return int(index) != own.index
-    notes.note_reading(cuda.current_index)
+    notes.note_setting(cuda.current_index)
     return cuda.current_index() != own.index

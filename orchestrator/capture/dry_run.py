@@ -12,8 +12,9 @@ import contextlib
 import contextvars
 import enum
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,16 +23,20 @@ from torch import Tensor, nn
 from ..arguments import tree
 from ..arguments.call import build_with
 from ..arguments.identities import Copier, Identities
-from ..compat import attention, compiling, encoders, private, purity
+from ..compat import attention, compiling, encoders, gil, private, purity
 from ..errors import Obstacle
 from ..guards import natives
 from ..guards.effects import Barrier, Halt, Write
 from ..guards.reach import AN_ARGUMENT, Reach
-from ..guards.snapshot import ABSENT, Notes, Snapshot
+from ..guards.snapshot import ABSENT, Notes
 from . import interrupts
+from .baseline import Baseline, baseline_of
 from .calls import tensors_in
 from .forward import Forward
 from .intercept import Interceptor
+
+if TYPE_CHECKING:
+    from ..guards.vigil import Vigil
 
 
 class Assignment(NamedTuple):
@@ -57,49 +62,60 @@ class DryRun(NamedTuple):
     """The constants that the forward assigns, such as a table that it builds on first use."""
     read_in_backward: Notes
     identities: Identities
-    reach_after_writes: Reach | None = None
-    """What a second call reads, which does the same."""
+    vigil: "Vigil | None"
+    """It is kept only until the baseline is made."""
+    baseline: Baseline = Baseline()
 
 
-def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor]) -> DryRun:
-    """`intercept(is_second)` makes the interceptor for the first pass and, if that assigned anything, for a second."""
-    gradients = forward.mode != "inference"
+def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor], is_slow: bool = False) -> DryRun:
+    """`intercept(is_second)` makes the interceptor for the first pass and, if that assigned anything, for a second.
+
+    If another thread has run meanwhile, all is done again with a `Vigil`. A run that `is_slow` has one from the start.
+    """
+    switches = gil.switches()
+    if switches is gil.UNKNOWN and threading.active_count() > 1:
+        raise Obstacle(forward.line, "other threads may change what it reads, and this Python hides when they run")
+    try:
+        with interrupts.held():
+            if not is_slow:
+                count = switches.value
+                run = _run_passes(forward, intercept, keeps_vigil=False)
+                if switches.value == count:
+                    return run
+            return _run_passes(forward, intercept, keeps_vigil=True)
+    except Halt as halt:
+        raise Obstacle(halt.place or forward.line, halt.cause) from None
+
+
+def _run_passes(forward: Forward, intercept: Callable[[bool], Interceptor], keeps_vigil: bool) -> DryRun:
+    after_writes = Baseline()
+    with contextlib.ExitStack() as undo:
+        first = _one_pass(forward, lambda: intercept(False), keeps_vigil, undo)
+        if first.writes:
+            second = _one_pass(forward, lambda: intercept(True), keeps_vigil, undo)
+            own, again = first.interceptor, second.interceptor
+            if second.writes or own.computation() != again.computation(own.constants):
+                name = (second.writes or first.writes)[0].name
+                raise Halt(None, f"it changes `{name}`, which an executable cannot repeat")
+            after_writes = baseline_of(second, first)
+    return first._replace(baseline=baseline_of(first, first).followed_by(after_writes), vigil=None)
+
+
+def _one_pass(
+    forward: Forward, intercept: Callable[[], Interceptor], keeps_vigil: bool, undo: contextlib.ExitStack
+) -> DryRun:
+    """What the forward has assigned stays until `undo` is closed."""
     with (
-        interrupts.held(),
         compiling.as_compiling(),
         encoders.as_in_eager(),
         attention.masks_as_in_eager(),
         torch.inference_mode(False),
-        torch.set_grad_enabled(gradients),
+        torch.set_grad_enabled(forward.mode != "inference"),
     ):
-        try:
-            with _one_pass(forward, intercept(False)) as first:
-                if not first.writes:
-                    return first
-                with _one_pass(forward, intercept(True)) as second:
-                    own, again = first.interceptor, second.interceptor
-                    if second.writes or own.computation() != again.computation(own.constants):
-                        name = (second.writes or first.writes)[0].name
-                        raise Halt(None, f"it changes `{name}`, which an executable cannot repeat")
-                    return first._replace(reach_after_writes=second.reach)
-        except Halt as halt:
-            raise Obstacle(halt.place or forward.line, halt.cause) from None
+        return _run_once(forward, intercept(), keeps_vigil, undo)
 
 
-@contextlib.contextmanager
-def _one_pass(forward: Forward, interceptor: Interceptor) -> Iterator[DryRun]:
-    """What the forward has assigned is undone as the block ends. All must then be as it was noted."""
-    writes: list[Write] = []
-    try:
-        run = _run_once(forward, interceptor, writes)
-        yield run
-    finally:
-        for write in reversed(writes):
-            write.undo()
-    run.reach.has_changed_meanwhile = not Snapshot(run.reach.notes).holds()
-
-
-def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) -> DryRun:
+def _run_once(forward: Forward, interceptor: Interceptor, keeps_vigil: bool, undo: contextlib.ExitStack) -> DryRun:
     """`origins.users_line` knows this frame by its name."""
     interceptor.reach = reach = Reach(forward.model, forward.call.shared())
     for found in reach.opaque.get(AN_ARGUMENT, {}).values():
@@ -113,7 +129,11 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
     barrier.copies = {identity: copier.values[at] for identity, at in copier.copies.items()}
     inputs = zip(interceptor.inputs, forward.call.inputs, strict=True)
     barrier.parameters = {id(stand_in) for stand_in, given in inputs if type(given) is nn.Parameter}
-    classes = [*map(type, boxes)]
+    if keeps_vigil:
+        from ..guards.vigil import Vigil
+
+        barrier.vigil, interceptor.copies_arguments = Vigil(reach, Forward.run.__code__, barrier.places_written), True
+    vigil, classes = barrier.vigil, [*map(type, boxes)]
     try:
         with barrier.following(), interceptor:
             context = contextvars.copy_context()  # It is copied here, since torch keeps a trace's settings in it.
@@ -140,16 +160,18 @@ def _run_once(forward: Forward, interceptor: Interceptor, to_undo: list[Write]) 
         raise
     finally:
         barrier.copies = {}  # They may hold stand-ins, and the interceptor keeps the barrier.
+        barrier.vigil = None  # It refers to the barrier, and that cycle would keep replaced weights in memory.
         barrier.release_buffers()
         writes = barrier.writes()
-        to_undo += writes
+        for write in writes:
+            undo.callback(write.undo)
         polluted = _clear_polluted_caches(reach, interceptor)
     if polluted:
         raise Halt(None, f"it keeps a computed tensor in the cache of `{polluted}`, which an executable cannot repeat")
     reach.finish()
     writes = [write for write in writes if write.changes_anything()]
     return DryRun(
-        interceptor, reach, outline, updates, assignments, writes, barrier.read_in_backward, leaves.identities
+        interceptor, reach, outline, updates, assignments, writes, barrier.read_in_backward, leaves.identities, vigil
     )
 
 

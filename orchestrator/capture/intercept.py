@@ -32,7 +32,16 @@ from ..guards.bodies import note_body
 from ..guards.effects import Halt
 from ..guards.reach import Reach
 from . import interrupts
-from .calls import Function, computes_in_python, identify, modes_text, names_another_gpu, tensors_in, written_by
+from .calls import (
+    Function,
+    computes_in_python,
+    identify,
+    modes_text,
+    names_another_gpu,
+    replace,
+    tensors_in,
+    written_by,
+)
 from .forward import Forward
 
 SIZE_SLOT = "\0"
@@ -103,6 +112,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         """The tensors from outside that the forward touched at all, if only for their shape."""
         self.reach: Reach
         """What the model and its code held before. The dry run sets it."""
+        self.copies_arguments = False
+        """Whether a call's lists are read only once, since another thread may be changing them. The dry run sets it."""
         self.constants: list[Tensor] = []
         self.reads_layout = False
         self.doubt: str | None = None
@@ -125,6 +136,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             return NotImplemented  # Torch then asks that class, whose own torch calls come here.
         function = identify(func)
         kwargs = kwargs or {}
+        if self.copies_arguments:
+            args, kwargs = replace((args, kwargs), (), id)
         if self.stand_ins:
             from . import numbers
 
@@ -224,7 +237,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
             raise Halt(self._place(), f"it calls {function.name}, inside which `{replaced}` has been replaced")
         if "attention" in function.name and not self._has_attended:
             self._has_attended = True
-            notes.readings += self._attention_switches
+            notes.settings += self._attention_switches
 
     def _require_arrays_unchanged(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """`torch.as_tensor` makes a constant in an array's own memory, so a write to it would be a side effect."""

@@ -60,7 +60,7 @@ def trace(forward: Forward, shapes: list[Shape], hints: list[int]) -> Traced:
         return recorders[-1]
 
     try:
-        run = dry_run(forward, intercept)
+        run = dry_run(forward, intercept, is_slow=True)
     except Obstacle as obstacle:
         # Replay meets such an obstacle too, if it can get that far.
         is_sure = not any(recorder.doubt or recorder.has_failed for recorder in recorders)

@@ -165,10 +165,10 @@ class Replayer(Interceptor):
         self._stand_in_for_arguments(made, assumptions)
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        """None of the model's code runs in here, so the tracker can rest."""
+        """None of the model's code runs in here, so the tracker can rest, unless it has a vigil to keep."""
         self._tracker = tracker = sys.gettrace()
         try:
-            frames.swap_trace_function(None)
+            frames.swap_trace_function(tracker if self.copies_arguments else None)
             return super().__torch_function__(func, types, args, kwargs)
         finally:
             self._tracker = None  # It refers to this object, and that cycle would keep replaced weights in memory.

@@ -29,6 +29,11 @@ _OTHER_DICTS_OF_A_FUNCTION = operator.attrgetter("__globals__", "__builtins__", 
 swap_trace_function: Callable[[Any], Any] = sys.settrace if sys.version_info < (3, 12) else id
 
 
+def allow_opcode_events() -> None:
+    """Python 3.12 reports instructions only if some frame has asked for them before the trace function is set."""
+    sys._getframe().f_trace_opcodes = True
+
+
 def keep_tracing_after_a_raise(frame: FrameType, on_line: Callable[..., Any]) -> None:
     """Call this before a trace function raises, so that the forward's `finally` blocks are followed too.
 

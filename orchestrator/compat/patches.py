@@ -6,6 +6,7 @@ import os
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 from .releases import essential
@@ -31,6 +32,7 @@ class _Patch:
             return function(*args, **kwargs)
 
         self.dispatch = staticmethod(dispatch) if isinstance(self.own, staticmethod) else dispatch
+        vars(self.dispatch)["patch"] = self
 
 
 _patches: dict[tuple[Any, str], _Patch] = {}
@@ -77,6 +79,12 @@ def all_patched(replacements: Mapping[tuple[Any, str], Callable[..., Any]]) -> I
         for (owner, name), replacement in replacements.items():
             stack.enter_context(patched(owner, name, replacement))
         yield
+
+
+def unpatched(held: Any) -> Any:
+    """What an owner holds itself, where it now holds or once held `held`. None if it inherits the function."""
+    patch = vars(held).get("patch") if type(held) in (FunctionType, staticmethod) else None
+    return patch.own if type(patch) is _Patch and patch.dispatch is held else held
 
 
 def _undo(owner: Any, name: str, block: object) -> None:

@@ -13,10 +13,10 @@ from ..acquire.lookup import Match
 from ..arguments import layouts, tree
 from ..arguments.call import Call, Shape, sizes_in
 from ..arguments.identities import Identities, Restorer
-from ..capture.calls import tensors_in
+from ..capture.baseline import Baseline
 from ..capture.dry_run import Assignment
 from ..capture.forward import Entry
-from ..compat import cuda, private, purity
+from ..compat import private
 from ..errors import Unsupported, UnsupportedMode, UsageError
 from ..guards import bytecode, origins
 from ..guards.arguments import ArgumentGuard
@@ -42,8 +42,7 @@ class Plan(NamedTuple):
 class Watch(NamedTuple):
     """What a binding watches of a live model. An export has no model, and so has the defaults."""
 
-    snapshots: Sequence[Snapshot] = (Snapshot(Notes()),)
-    """The model's Python. Where the forward assigns constants, there is one from before that and one from after."""
+    baseline: Baseline = Baseline([Snapshot(Notes())])
     consulted: list[Tensor] | None = None
     """All the tensors of the model that the forward touched, if only for their shapes."""
     arguments: ArgumentGuard = ArgumentGuard()
@@ -61,7 +60,8 @@ class Binding:
 
     def __init__(self, executable: Executable, call: Call, plan: Plan, watch: Watch | None = None) -> None:
         self.executable, self.plan = executable, plan
-        self.snapshots, consulted, self.arguments, self._codes, self._backward = watch or Watch()
+        baseline, consulted, self.arguments, self._codes, self._backward = watch or Watch()
+        self.snapshots, weights_fit, self._is_sure = baseline
         consulted = plan.captured if consulted is None else consulted
         self.captured = _following(plan.captured, plan.assignments)
         self._consulted = _following(consulted, plan.assignments)
@@ -81,7 +81,7 @@ class Binding:
         # A copy of an input would not do where the model can tell, or changes it, or returns part of it.
         self._needs_layout = plan.reads_layout or any(at < len(call.inputs) for at in executable.details.exposed)
         self._inputs_fit = private.tensor_guard(call.inputs, geometry=call.exact)
-        self._weights_fit = private.tensor_guard(consulted, geometry=True)
+        self._weights_fit = weights_fit or private.tensor_guard(consulted, geometry=True)
         self._addresses = {*map(layouts.address_of, plan.captured)} if executable.mutated else None
         self._obstacle = _obstacle(executable, call.inputs + plan.captured)
 
@@ -94,7 +94,7 @@ class Binding:
 
     def is_current(self) -> bool:
         """Whether the model is as it was."""
-        return any(map(Snapshot.holds, self.snapshots)) and self._weights_fit(*self._consulted)
+        return self._is_sure and any(map(Snapshot.holds, self.snapshots)) and self._weights_fit(*self._consulted)
 
     def covers(self, inputs: list[Tensor], numbers: Sequence[float]) -> bool:
         return (free := self._symbols(inputs, numbers)) is not None and is_met(self._covers, free)
@@ -157,28 +157,14 @@ def make_binding(executable: Executable, match: Match, known: Iterable[Snapshot]
     """Tie `executable` to the model as the dry run found it. One of the `known` snapshots is used if it will do."""
     run, call = match.run, match.request.call
     interceptor, assignments = run.interceptor, run.assignments
-    snapshots = []
-    reaches = [*filter(None, (run.reach, run.reach_after_writes))]
-    for reach in reaches:
-        notes = reach.notes
-        if any(each.has_changed_meanwhile for each in reaches):
-            notes.note_reading(object)  # No two of these are equal, so the binding serves this call and no other.
-        # A buffer that is held elsewhere too stays watched, since after this call the two will be different tensors.
-        if all(notes.count(assignment.old) == 1 for assignment in assignments):
-            for table in {id(assignment.table): assignment.table for assignment in assignments}.values():
-                notes.leave_out(table, [each.name for each in assignments if each.table is table])
-        # The executable makes its own copy of a table that the forward assigns, and would miss a change to the model's.
-        for constant in tensors_in([write.new for write in run.writes]):
-            notes.note_reading(functools.partial(purity.version_of, constant))
-        if match.request.device.type == "cuda":
-            notes.note_reading(cuda.precision)
-        snapshots.append(Snapshot(notes))
-    snapshots[0] = next((other for other in known if other.can_stand_for(snapshots[0])), snapshots[0])
+    own, *after_writes = run.baseline.snapshots
+    shared = next((other for other in known if other.can_stand_for(own)), own)
+    baseline = run.baseline._replace(snapshots=[shared, *after_writes])
     codes = [*filter(origins.is_users, run.reach.entered.values())]
     read = run.read_in_backward
     backward = Snapshot(read) if read.slots or read.fields or read.containers else None
     arguments = ArgumentGuard(run.reach, call.box_types())
-    watch = Watch(snapshots, [*interceptor.consulted.values()], arguments, codes, backward)
+    watch = Watch(baseline, [*interceptor.consulted.values()], arguments, codes, backward)
     plan = Plan(
         match.recording.shapes,
         match.conditions,

@@ -140,6 +140,11 @@ class Barrier(Tracker):
         found = (write._replace(new=write.namespace.get(write.key, ABSENT)) for write in self._writes.values())
         return [write for write in found if write.new is not write.old]
 
+    def places_written(self) -> list[tuple[dict[Any, Any], Any]]:
+        """The dicts and keys that the forward has assigned or is about to."""
+        places = [(write.namespace, write.key) for write in self._writes.values()]
+        return places + [(vars(module), purity.BUFFER_TABLE) for module, _ in self._private_tables.values()]
+
     def release_buffers(self) -> list[AssignedBuffer]:
         """Give the modules their own tables back, and say which buffers the forward assigned."""
         assigned = []

@@ -21,6 +21,7 @@ _OF_CLASSES = ("__name__", "__qualname__", "__mro__", "__class__")
 _IN_A_CLASS = ("__doc__", "__module__", *frames.ANNOTATIONS_IN_A_CLASS)
 _WAYS_TO_DEFAULTS = frozenset({"__defaults__", "__kwdefaults__", "signature", "getfullargspec"})
 _WAYS_TO_ANNOTATIONS = frozenset({"__annotations__", "annotation", "annotations", "get_annotations", "get_type_hints"})
+WAYS_IN = _WAYS_TO_DEFAULTS | _WAYS_TO_ANNOTATIONS
 
 
 def handed_out(seen: Iterable[Any], names: set[str]) -> list[Any]:
@@ -35,7 +36,7 @@ def handed_out(seen: Iterable[Any], names: set[str]) -> list[Any]:
 
 
 def note(seen: Iterable[Any], notes: Notes) -> None:
-    """Call this after the forward, which cannot have changed any of it."""
+    """The forward cannot change any of this."""
     functions, classes = _functions_and_classes(seen)
     notes.note_alike(functions, _OF_FUNCTIONS)
     notes.note_alike(classes, _OF_CLASSES)

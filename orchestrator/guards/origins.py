@@ -25,6 +25,7 @@ _OUR_MODELS = (f"{_PACKAGE}demo.py", f"{_PACKAGE}workers/")
 _TORCH = f"{Path(torch.__file__).parent}/"
 _NUMPY = f"{Path(np.__file__).parent}/"
 _ALGEBRA = ("/sympy/", "/mpmath/")
+_FAKE_TENSORS_AND_SIZES = tuple(f"{_TORCH}{name}/" for name in ("_dynamo", "_subclasses", "fx"))
 _LOGGING = tuple(f"{_STANDARD_LIBRARY}{name}" for name in ("logging/", "warnings.py", "_py_warnings.py"))
 _IMPORTING = ("<frozen importlib", f"{_STANDARD_LIBRARY}importlib/__init__.py")
 # These modules of Python's keep caches of their own, which change no answer.
@@ -92,6 +93,15 @@ def is_called_by_the_model(frame: FrameType) -> bool:
     while caller and origin_of(caller.f_code) == "standard":
         caller = caller.f_back
     return caller is not None and origin_of(caller.f_code) in ("users", "torch")
+
+
+def works_on_stand_ins(code: CodeType) -> bool:
+    """Whether `code` answers a torch call or computes a free size, and so reads none of the model's Python objects."""
+    return (
+        code.co_name in ("_answer_call", "__torch_dispatch__")
+        or code.co_filename.startswith(_FAKE_TENSORS_AND_SIZES)
+        or any(name in code.co_filename for name in _ALGEBRA)
+    )
 
 
 def is_aside(frame: FrameType) -> bool:

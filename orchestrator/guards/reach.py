@@ -15,7 +15,7 @@ import sys
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
-from itertools import filterfalse
+from itertools import filterfalse, islice, repeat
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -35,7 +35,7 @@ import torch
 from torch import Tensor, nn
 
 from ..arguments import tree
-from ..compat import frames, private, purity
+from ..compat import frames, gil, private, purity
 from . import bytecode, introspection, natives, origins
 from .bodies import TENSOR_METHODS
 from .namespaces import Namespaces
@@ -47,6 +47,8 @@ AN_ARGUMENT = "an argument"
 _MODULE_TABLES = (*private.OWNED_TABLES, *private.HOOK_TABLES)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _SIDE_TABLES = _MODULE_INTERNALS.difference(_MODULE_TABLES, purity.NAMES_IN_A_CALL)
+NAMES_NOTED_LATE = _SIDE_TABLES | introspection.WAYS_IN
+"""`note_late` notes more once the forward has mentioned one of these."""
 # A function may be given one of these libraries as an argument, and so use it without naming it.
 _HANDED_AROUND = ("datetime", "numpy.random", "random", "secrets", "time", "uuid")
 _CALLS_ON = (staticmethod, classmethod, functools.partial, BuiltinFunctionType, MethodType, MethodWrapperType)
@@ -58,6 +60,7 @@ _LARGEST_ARRAY = 1 << 18
 
 class Reach:
     def __init__(self, model: nn.Module, arguments: Iterable[Any]) -> None:
+        self.switches_at_start = gil.switches().value
         self.notes = Notes()
         self.seen: dict[int, Any] = {}
         """By id, all that was in place before the forward could reach it."""
@@ -79,10 +82,9 @@ class Reach:
         self.weak_keys: set[int] = set()
         """The ids of the objects that are keys of a weak dict or members of a weak set."""
         self.has_tensors_as_keys = self.opens_tensors = False
-        self.has_changed_meanwhile = False
-        """Whether something changed while the forward ran, which may then have read another value than was noted."""
+        self.context = contextvars.copy_context()
+        """The ContextVars as they were before the forward."""
         self._registrations = abc.get_cache_token()
-        self._context = contextvars.copy_context()
         self._opened: set[int] = set()
         self._opaque_in: dict[int, Any] = {}
         self._opaque_methods: dict[int, Any] = {}  # By the id of a class: what a special method of it would call.
@@ -165,17 +167,24 @@ class Reach:
 
     def finish(self) -> None:
         """Call this once the forward has ended."""
-        for function in self.cached_functions.values():
-            self.notes.note_cache(function)
-        self._visit_all(introspection.handed_out([*self.seen.values()], self.names))
-        introspection.note(self.seen.values(), self.notes)
+        self.note_late([*self.seen.values()], self.notes)
         # A registration erases Python's memory of what was asked, and `match` and `singledispatch` leave none.
         matches = any(bytecode.has(code, "MATCH_SEQUENCE", "MATCH_MAPPING") for code in self.entered.values())
         is_untold = matches or "get_cache_token" in self.names or self._registrations != abc.get_cache_token()
         introspection.note_registrations(self.seen.values(), self.notes, is_untold)
+
+    def note_late(self, values: list[Any], notes: Notes) -> None:
+        """What is quicker to note for many of the `values` that have been seen at once, or has to be filled first."""
+        count = len(self.seen)
+        self._visit_all(introspection.handed_out(values, self.names))
+        values = [*values, *islice(self.seen.values(), count, None)]
+        for function in self.cached_functions.values():
+            if any(map(operator.is_, values, repeat(function))):
+                notes.note_cache(function)
+        introspection.note(values, notes)
         for name in sorted(self.names & _SIDE_TABLES):
-            for module in [value for value in self.seen.values() if issubclass(type(value), nn.Module)]:
-                self.notes.note_contents(module, name)
+            for module in [value for value in values if issubclass(type(value), nn.Module)]:
+                notes.note_contents(module, name)
 
     def _hold(self, value: Any, name: str) -> None:
         """Note what an attribute, a global or a variable of that name holds."""
@@ -226,7 +235,7 @@ class Reach:
             return self._await_function(value)
         elif kind is BuiltinFunctionType:
             if value is torch.get_autocast_dtype:  # The modes have it only while autocast is on.
-                self.notes.readings += [(read, read()) for read in _AUTOCAST_DTYPES]
+                self.notes.settings += [(read, read()) for read in _AUTOCAST_DTYPES]
             if type(value.__self__) is str and value.__name__ in natives.FORMATTERS:
                 self.note_paths(bytecode.paths_in(value.__self__))
             return self._visit(natives.owner_of(value)) if natives.is_pure_function(value) else value
@@ -263,7 +272,7 @@ class Reach:
             self.note_paths(value.__reduce__()[1])
             return None
         if kind is contextvars.ContextVar:
-            return self._visit(self.notes.note_variable(value, self._context))
+            return self._visit(self.notes.note_variable(value, self.context))
         if kind is weakref.ref and id(value()) in self.seen and isinstance(value(), (Tensor, nn.Module)):
             return None  # Guarding any other object would keep it alive.
         if kind is _CachedFunction and hasattr(value.__wrapped__, "__code__"):

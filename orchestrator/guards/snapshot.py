@@ -9,6 +9,7 @@ what they stand for is not looked at.
 """
 
 import contextvars
+import copy
 import functools
 import gc
 import os
@@ -25,8 +26,12 @@ import numpy as np
 from torch import Tensor
 
 from ..compat import frames, private, purity
+from ..compat.patches import unpatched
 
 ABSENT: Any = object()
+Entry = tuple[dict[Any, Any], Any, Any]
+"""A dict, a key, and what it has there, which may be `ABSENT`."""
+_LONGEST_PIECE = 5 * 1024  # For the checksum of any more, zlib would let go of the GIL.
 
 
 class Notes:
@@ -50,6 +55,8 @@ class Notes:
         """A function that reads something anew, and the very object that it gave."""
         self.readings: list[tuple[Callable[[], Any], Any]] = []
         """The same, for answers that need only be equal."""
+        self.settings: list[tuple[Callable[[], Any], Any]] = []
+        """The same, for those of torch's settings that a forward may switch as it goes, and that its steps name."""
         self.orders: list[tuple[OrderedDict[Any, Any], list[Any]]] = []
         """An OrderedDict and its keys. It keeps an order apart from its dict's, which `move_to_end` changes."""
 
@@ -59,6 +66,9 @@ class Notes:
 
     def note_reading(self, read: Callable[[], Any]) -> None:
         self.readings.append((read, read()))
+
+    def note_setting(self, read: Callable[[], Any]) -> None:
+        self.settings.append((read, read()))
 
     def note_array(self, array: np.ndarray) -> None:
         """A checksum stands for its content, so that the guard neither copies the array nor keeps it alive."""
@@ -121,10 +131,26 @@ class Notes:
         held += [[note[-1] for note in (*self.slots.values(), *self.fields)]]
         return sum(item is value for item in chain.from_iterable(held))
 
+    def size(self) -> int:
+        """It grows with each note."""
+        return sum(map(len, vars(self).values()))
+
+    def midway(self, assigned: list[Entry]) -> "Notes":
+        """Those that hold while the forward runs, once it has `assigned` these entries."""
+        notes = copy.copy(self)
+        notes.settings, notes.classes, notes.slots = [], {}, {**self.slots}
+        for table, key, value in assigned:
+            if (id(table), key) in notes.slots:
+                notes.slots[id(table), key] = table, key, None if value is ABSENT else value
+            for wholes in ("attributes", "tables", "containers"):
+                found = getattr(notes, wholes)
+                setattr(notes, wholes, [_with(note, key, value) if note[-2] is table else note for note in found])
+        return notes
+
     def own_slots(self) -> list[tuple[Any, str, Any]]:
-        """A slot of torch's that was patched only while the dry run lasted is given with what it holds now."""
+        """A slot in which a patch of ours has come or gone is given with what it holds now."""
         return [
-            (namespace, name, old if namespace.get(name) is old or not _is_torchs(namespace) else namespace.get(name))
+            (namespace, name, now if (now := namespace.get(name)) is old or unpatched(now) is unpatched(old) else old)
             for namespace, name, old in self.slots.values()
         ]
 
@@ -137,7 +163,8 @@ class Snapshot:
         self._sequences, self._lengths = [now for now, _ in sequences], [len(old) for _, old in sequences]
         self._polls = [poll for poll, _ in notes.polls]
         self._values = [*chain.from_iterable(old for _, old in sequences), *(old for _, old in notes.polls)]
-        self._readers, self._readings = [read for read, _ in notes.readings], [old for _, old in notes.readings]
+        readings = notes.readings + notes.settings
+        self._readers, self._readings = [read for read, _ in readings], [old for _, old in readings]
         self._weights = [(table, old) for name, table, old in notes.tables if old and name in private.OWNED_TABLES]
         # To find the words takes 2 ms for MiniLM. That is left to the second check, so no first result waits for it.
         self._has_been_checked = False
@@ -147,8 +174,14 @@ class Snapshot:
         self._fields_without_words: list[tuple[Any, str, Any]] = []
 
     def holds(self) -> bool:
+        return self._holds(self._read_words or self._find_words())
+
+    def is_as_noted(self) -> bool:
+        """The same without the words, which take long to find, and for which NumPy lets go of the GIL."""
+        return self._holds(object)
+
+    def _holds(self, read: Callable[[], Any]) -> bool:
         try:
-            read = self._read_words or self._find_words()
             if (words := read()) != self._words and not self._check_anew(read, words):
                 return False
             return (
@@ -275,13 +308,21 @@ def _are_as_noted(fields: list[tuple[Any, str, Any]]) -> bool:
     return all(getattr(owner, field) is old for owner, field, old in fields)
 
 
-def _is_torchs(namespace: Any) -> bool:
-    return str(namespace.get("__name__") or namespace.get("__module__")).startswith("torch.")
+def _with(note: tuple[Any, ...], key: Any, value: Any) -> tuple[Any, ...]:
+    """The note of a whole dict, with another value for one entry."""
+    entries = note[-1] | {key: value}
+    if value is ABSENT:
+        del entries[key]
+    return *note[:-1], entries
 
 
 def _describe_array(reference: Callable[[], np.ndarray | None]) -> Any:
-    array = reference()
-    return array is not None and (array.shape, array.dtype, zlib.crc32(array.ravel(order="K").view(np.uint8).data))
+    if (array := reference()) is None:
+        return None
+    content, checksum = array.ravel(order="K").view(np.uint8).data, 0
+    for start in range(0, len(content), _LONGEST_PIECE):
+        checksum = zlib.crc32(content[start : start + _LONGEST_PIECE], checksum)
+    return array.shape, array.dtype, checksum
 
 
 def views(container: Any) -> tuple[Collection[Any], ...]:

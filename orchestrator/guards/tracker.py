@@ -13,7 +13,7 @@ import operator
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,6 +24,9 @@ from . import arguments, bytecode, natives, origins, places
 from .bytecode import Expression, Use
 from .places import CANNOT_TELL, own_attributes, values_of
 from .reach import Reach
+
+if TYPE_CHECKING:
+    from .vigil import Vigil
 
 _NOTABLE_NAMES = natives.LOOKUPS | natives.WRITERS | {"attrgetter", "globals", "hash", "id"}
 _INTROSPECTING_NAMES = natives.FORMATTERS | natives.UNGUARDED
@@ -41,6 +44,7 @@ class Tracker:
         """By id, the tuples, strings and numbers that stand for the caller's, which `is` would tell."""
         self.parameters: set[int] = set()
         """The ids of the stand-ins for inputs that are Parameters, which their class would tell."""
+        self.vigil: Vigil | None = None
         self._follows_lines: dict[int, bool] = {}  # By the id of each code that has run.
         self._waking_lines: dict[int, set[int] | None] = {}  # Likewise. None once each of its lines is examined.
         self._kept: list[CodeType] = []  # An id is unique only while its object lives.
@@ -85,7 +89,9 @@ class Tracker:
         debugger, collecting = sys.gettrace(), gc.isenabled()
         gc.disable()  # Its callbacks and finalizers would pass for the forward's own code.
         try:
-            sys.settrace(self._on_call)
+            if self.vigil:
+                frames.allow_opcode_events()
+            sys.settrace(self._on_call_in_vigil if self.vigil else self._on_call)
             yield
         finally:
             sys.settrace(debugger)
@@ -98,11 +104,26 @@ class Tracker:
             return None
         return self._on_line if follows else self._guarded(frame, self._on_unknown_code)
 
+    def _on_call_in_vigil(self, frame: FrameType, event: str, arg: Any) -> Any:
+        on_event = self._on_call(frame, event, arg)
+        if self._is_aside or not self.vigil:
+            return on_event
+        if self.vigil.covers(frame):
+            frame.f_trace = on_event = on_event or self.vigil.on_event
+            frame.f_trace_opcodes = True
+            self.vigil.on_event(frame, event, arg)
+        elif not on_event and frame.f_back and frame.f_back.f_trace_opcodes:
+            # It may return to a function in C, such as `map`, that reads on before the caller's next instruction.
+            on_event, frame.f_trace_lines = self.vigil.on_event, False
+        return on_event
+
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if event != "exception":
+        if event in ("line", "return"):
             self._guarded(frame, self._examine_line if event == "line" else self.after_line)
-        elif self._has_stand_ins and arg[0] is TypeError:  # A function in C may have refused one.
+        elif event == "exception" and self._has_stand_ins and arg[0] is TypeError:  # C may have refused one.
             self._guarded(frame, self.before_telling)
+        if self.vigil:
+            self.vigil.on_event(frame, event, arg)
         return self._on_line
 
     def _guarded(self, frame: FrameType, work: Any) -> Any:

@@ -1,0 +1,32 @@
+"""CPython's count of the times that the GIL has gone from one thread to another.
+
+While it stands still, no other thread runs any Python. To read it takes no call, so the GIL cannot be lost in doing so.
+"""
+
+import ctypes
+import functools
+import sys
+
+_WORD = 8
+# The GIL lies this near the start of the interpreter's state or, on Python 3.11, the runtime's. Both are much longer.
+_WORDS_SEARCHED = 2048
+UNKNOWN = ctypes.c_uint64()
+"""Stands for the count on a Python that has none."""
+
+
+@functools.cache
+def switches() -> ctypes.c_uint64:
+    """Its `value` is the present count. That follows the switch interval, the GIL's holder, and a flag."""
+    if sys.implementation.name != "cpython" or object.__basicsize__ != 2 * _WORD or sys.maxsize < 1 << 32:
+        return UNKNOWN
+    if sys.version_info < (3, 12):
+        start = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
+    else:
+        start = _address_from("PyInterpreterState_Get")
+    wanted = (ctypes.c_uint64 * 2)(round(sys.getswitchinterval() * 1e6), _address_from("PyThreadState_Get"))
+    offset = ctypes.string_at(start, _WORDS_SEARCHED * _WORD).find(bytes(wanted) + bytes(ctypes.c_int(1)))
+    return UNKNOWN if offset < 0 else ctypes.c_uint64.from_address(start + offset + 3 * _WORD)
+
+
+def _address_from(function: str) -> int:
+    return int(ctypes.PYFUNCTYPE(ctypes.c_void_p)((function, ctypes.pythonapi))())
