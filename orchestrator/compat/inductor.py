@@ -127,15 +127,16 @@ def aimed_at(cpu: str, compiler: str) -> Iterator[dict[str, Any]]:
 
 
 def _stride_order(sort: Any, strides: Sequence[Any], *rest: Any, **keywords: Any) -> Any:
-    """Strides that are each a multiple of the next are in order at all sizes.
+    """Strides that are each a multiple of the next smaller have one order at all sizes.
 
     Inductor would compare them, which becomes a condition on their free sizes, and before torch 2.13 an error.
     """
     formulas = [*map(sympy.sympify, strides)]
     if any(each.free_symbols for each in formulas) and 0 not in formulas:
-        quotients = (outer / inner for outer, inner in itertools.pairwise(formulas))
-        if all(sympy.denom(quotient) == 1 for quotient in quotients):
-            return [*reversed(range(len(strides)))]
+        order = sort([each.xreplace(dict.fromkeys(each.free_symbols, sympy.Integer(1024))) for each in formulas])
+        ascending = [formulas[order.index(place)] for place in range(len(order))]
+        if all(sympy.denom(outer / inner) == 1 for inner, outer in itertools.pairwise(ascending)):
+            return order
     return sort(strides, *rest, **keywords)
 
 

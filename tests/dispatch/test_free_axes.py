@@ -22,8 +22,9 @@ def sweep(model, sizes, make=torch.randn, dynamic=FREE):
 
 
 def test_one_executable_serves_every_batch_and_length_and_one_replay_vouches_for_all(inference, monkeypatch):
-    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-    orchestrator.compile(model, dynamic={"src": {0: "batch", 1: "seq"}}).prepare(torch.randn(1, 1, 8))
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = Lambda(lambda self, x: (self.layer(x), self.layer.self_attn(x, x, x)), layer=layer).eval()
+    orchestrator.compile(model, dynamic={"args": {0: "batch", 1: "seq"}}).prepare(torch.randn(1, 1, 8))
     consumer = checked(model, torch.randn(3, 5, 8))
     monkeypatch.delattr(engine, "acquire")
     for shape in ((1, 1), (1, 7), (7, 1), (2, 2), (33, 100)):

@@ -10,6 +10,7 @@ import types
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from support.models import check
 from support.splitting import around, one_cache, one_cache_folder, parts, rows  # noqa: F401
 from torch import nn
@@ -92,8 +93,8 @@ def a_weights_shape():
 
 @place
 def a_name_in_torch():
-    dtypes = {2: torch.float16, 3: torch.float64}
-    return lambda: 2 + (torch.half is torch.double), lambda number: setattr(torch, "half", dtypes[number])
+    functions = {2: F.selu, 3: F.celu}
+    return lambda: 2 + (F.selu is F.celu), lambda number: setattr(F, "selu", functions[number])
 
 
 def on_another_thread(function, *arguments):
