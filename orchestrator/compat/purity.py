@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .patches import unpatched
+
 # Fake tensors, free sizes and operators run much Python of their own, none of which is the model's.
 SKIPPED_FILES = ("_", "fx/", "utils/_", "jit/", "__init__.py", "overrides.py", "library.py", "compiler/")
 # These switch modes that each recorded step names, and keep their state only for the length of a `with` block.
@@ -188,6 +190,11 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 def function_of(node: Any) -> Any:
     """The `autograd.Function` that has made a node of autograd's graph."""
     return node._forward_cls
+
+
+def is_patching(old: Any, new: Any) -> bool:
+    """Whether the change from one to the other is only the coming or going of a patch of ours."""
+    return unpatched(old) is unpatched(new)
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -26,7 +26,6 @@ import numpy as np
 from torch import Tensor
 
 from ..compat import frames, private, purity
-from ..compat.patches import unpatched
 
 ABSENT: Any = object()
 Entry = tuple[dict[Any, Any], Any, Any]
@@ -150,7 +149,7 @@ class Notes:
     def own_slots(self) -> list[tuple[Any, str, Any]]:
         """A slot in which a patch of ours has come or gone is given with what it holds now."""
         return [
-            (namespace, name, now if (now := namespace.get(name)) is old or unpatched(now) is unpatched(old) else old)
+            (namespace, name, now if (now := namespace.get(name)) is old or purity.is_patching(old, now) else old)
             for namespace, name, old in self.slots.values()
         ]
 
