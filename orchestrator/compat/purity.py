@@ -192,6 +192,11 @@ def function_of(node: Any) -> Any:
     return node._forward_cls
 
 
+def counts_hooks(namespace: Any, name: str) -> bool:
+    """Whether it is torch's count of all hooks so far, which a trace may raise, and which steers nothing."""
+    return name == "next_id" and namespace.get("__module__") == torch.utils.hooks.__name__
+
+
 def is_patching(old: Any, new: Any) -> bool:
     """Whether the change from one to the other is only the coming or going of a patch of ours."""
     return unpatched(old) is unpatched(new)

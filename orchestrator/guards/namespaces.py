@@ -27,7 +27,7 @@ class Namespaces:
         self._libraries: dict[str, list[ModuleType]] = defaultdict(list)  # By the name under which each is held.
 
     def note(self, namespace: Any, name: str) -> None:
-        if (id(namespace), name) not in self._noted:
+        if (id(namespace), name) not in self._noted and not purity.counts_hooks(namespace, name):
             self._noted.add((id(namespace), name))
             self._notes.note_slot(namespace, name)
             self._hold(namespace[name], name)

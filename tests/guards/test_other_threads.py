@@ -16,6 +16,9 @@ from support.splitting import around, one_cache, one_cache_folder, parts, rows  
 from torch import nn
 
 import orchestrator
+from orchestrator.arguments.call import Call
+from orchestrator.capture.forward import Forward
+from orchestrator.capture.record import trace
 from orchestrator.compat import gil
 from orchestrator.dispatch import engine
 
@@ -183,3 +186,12 @@ def test_a_python_that_hides_its_switches_runs_plainly_beside_other_threads(monk
     fast = orchestrator.compile(model)
     on_another_thread(torch.no_grad()(check), fast, model, rows())
     assert parts(fast)[""] == "plain"
+
+
+def test_the_hooks_that_a_trace_registers_for_itself_are_no_change():
+    model = around(lambda self, x: (self.body(x), self.body[0](x)))
+    with torch.enable_grad():
+        call = Call(["x"], (rows(),), {})
+        run = trace(Forward(model, call, torch.device("cpu")), call.shapes, []).run
+    assert torch.utils.hooks.RemovableHandle.__init__.__code__ in run.reach.entered.values()
+    assert run.baseline.is_sure
