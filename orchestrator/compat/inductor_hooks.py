@@ -14,11 +14,11 @@ from .releases import essential
 
 with essential():
     from torch._export.serde import serialize
-    from torch._inductor import graph, index_propagation, ir, lowering, sizevars
+    from torch._inductor import config, graph, index_propagation, ir, lowering, sizevars
     from torch._inductor.codegen import cpp
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
     from torch._inductor.fx_passes import joint_graph, post_grad, reinplace
-    from torch._inductor.virtualized import OpsWrapper, V
+    from torch._inductor.virtualized import OpsWrapper, V, ops
     from torch.fx.experimental import proxy_tensor
     from torch.utils._sympy.functions import FloorDiv, ModularIndexing
     from torchgen.aoti.fallback_ops import inductor_fallback_ops  # type: ignore[import-untyped]
@@ -52,6 +52,10 @@ WRITE_KERNEL: Hook = cpp.KernelGroup, "codegen_group"
 CASCADE_TYPE = "CascadeSumHelper"
 LOWER: Hook = graph.GraphLowering, "call_function"
 """(self, operator, args, kwargs) turns one call into loops."""
+LOWER_CAST: Hook = lowering, "to_dtype"
+"""(tensor, dtype, copy) gives the loop of a cast. `copy` is set for one that the graph makes, and not a promotion."""
+NOTE_UNROUNDED: Hook = cpp.CppKernel, "cache_dtype_convert"
+"""(self, ...) notes the float32 that a 16-bit value was rounded from, which then stands for that value."""
 CAST_FORMULA: Hook = index_propagation.SymPyOps, "to_dtype"
 """(formula, dtype) casts a value that is known as a formula of the loop's indices, or gives NotImplemented."""
 COMBINE_FORMULAS: Hook = index_propagation.IndexPropagation, "propagate_sympy"
@@ -100,6 +104,22 @@ def divides_loops_evenly(nodes: Sequence[Any]) -> bool:
 
 def has_free_number_of_terms(reduction: Any) -> bool:
     return bool(sympy.Mul(*reduction.call_ranges[reduction.reduction_depth :]).free_symbols)
+
+
+def round_each_cast(original: Any, tensor: Any, dtype: torch.dtype, copy: bool = False, **keywords: Any) -> Any:
+    """For `LOWER_CAST`. Torch 2.11 turns a cast to 16 bits into one to float32, unless its result is only stored."""
+    cast = original(tensor, dtype, copy, **keywords)
+    is_narrowed = copy and dtype in (torch.bfloat16, torch.float16) and tensor.get_dtype() != dtype
+    if torch.__version__ >= "2.12" or not is_narrowed or not config.emulate_precision_casts:
+        return cast
+    rounding = lowering.make_pointwise(lambda x: ops.to_dtype(ops.to_dtype(x, dtype, use_compute_types=False), dtype))
+    return rounding(cast)
+
+
+def forget_unrounded(original: Any, *args: Any) -> None:
+    """For `NOTE_UNROUNDED`, which heeds this option only from torch 2.13."""
+    if not config.emulate_precision_casts:
+        original(*args)
 
 
 def has_lowering(operator: Any) -> bool:

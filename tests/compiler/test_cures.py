@@ -93,6 +93,12 @@ def test_gradients_numbers_and_layouts_that_a_trace_or_a_library_would_take_othe
         results = x.clamp(min=0), x.clamp(max=0), x.clamp(-0.0, 1), F.relu6(x), F.relu6(x.bfloat16()), x[:1].clamp(0)
         return [each.nan_to_num().signbit() for each in results]
 
+    def rounded_by_a_cast(x):
+        """Each value is 1 in 16 bits, and none is in 32."""
+        casts = [(x.sin() / 2**13 + 1).to(dtype) for dtype in (torch.bfloat16, torch.float16)]
+        read = [(y.sum(0, dtype=torch.float32) / 4, y.float(), F.pad(y, (1, 1)).double(), y) for y in casts]
+        return [each == 1 for results in read for each in results], casts
+
     def transposed(x):
         return F.relu6(x.t()), F.logsigmoid(x.t()) * 2, F.hardtanh(x, -torch.inf, 1)
 
@@ -103,6 +109,7 @@ def test_gradients_numbers_and_layouts_that_a_trace_or_a_library_would_take_othe
         (in_16_bits, floats(199).half(), torch.tensor(1e5)),
         (lambda x: (x.sum(1).signbit(), x[:, :1].mean(1).signbit()), floats(19, 2)),
         (clamped_at_zero, floats(37)),
+        (rounded_by_a_cast, floats(4, 19)),
         (lambda x: F.batch_norm(x.mT, None, None, training=True).view(2, -1), floats(2, 5, 4, trainable=True)),
         (lambda x, mean: F.batch_norm(x.mT, mean, mean.abs() + 1).view(2, -1), floats(2, 5, 4), floats(4)),
         (lambda x: (x.add(x.flip(0), alpha=2), x.sum(0, dtype=torch.bool)), integers(torch.int64, 5, 37) > 50),

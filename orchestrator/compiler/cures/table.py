@@ -158,6 +158,11 @@ CURES = (
         patches={hooks.CAST_FORMULA: _fold_no_cast},
     ),
     Cure(
+        "casts rounded",
+        "Before torch 2.13, what reads a value that was cast to 16 bits in the same loop gets it unrounded.",
+        patches={hooks.LOWER_CAST: hooks.round_each_cast, hooks.NOTE_UNROUNDED: hooks.forget_unrounded},
+    ),
+    Cure(
         "floats not folded",
         "Constants are added and multiplied in float64, whatever their dtype.",
         patches={hooks.COMBINE_FORMULAS: _fold_no_floats},
