@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+SHARED_SETTINGS = ("first", "last", "share", "sign", "weight_decay")
+"""The first columns of the table of settings that a step's library takes, whatever its optimizer."""
+
 
 class Details(NamedTuple):
     """A field that an earlier release did not store has its default, so a new field needs one too.

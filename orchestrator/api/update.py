@@ -11,11 +11,11 @@ from torch import Tensor, optim
 
 from ..acquire.autograd import with_strides
 from ..compat import cuda, private
+from ..details import SHARED_SETTINGS
 from ..errors import UsageError
 
-_SHARED_SETTINGS = ("first", "last", "share", "sign", "weight_decay")
-_SGD_SETTINGS = (*_SHARED_SETTINGS, "lr", "momentum", "intake")
-_ADAM_SETTINGS = (*_SHARED_SETTINGS, "shrink", "intake1", "beta2", "intake2", "eps", "correction2", "step_size")
+_SGD_SETTINGS = (*SHARED_SETTINGS, "lr", "momentum", "intake")
+_ADAM_SETTINGS = (*SHARED_SETTINGS, "shrink", "intake1", "beta2", "intake2", "eps", "correction2", "step_size")
 
 
 class Rule(NamedTuple):

@@ -25,7 +25,7 @@ from orchestrator.compiler.build import entry
 from orchestrator.compiler.cures.table import CAUTIONS
 from orchestrator.compiler.graph import Input
 from orchestrator.compiler.trace import operators
-from orchestrator.details import Details
+from orchestrator.details import SHARED_SETTINGS, Details
 from orchestrator.errors import RunError
 from scripts.sweep.library import Case, Trace
 
@@ -197,6 +197,89 @@ def test_in_16_bits_a_wider_run_explains_rounding_and_no_fault(monkeypatch):
     assert noise.unexplained([place], {place: exact.roll(1, 2)}, plain, plain, graph, sample) == [place]
 
 
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 0.003), (torch.bfloat16, 1)])
+def test_the_rounding_of_many_values_does_not_explain_a_few_wrong_ones(dtype, error):
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(shape, generator=generator).to(dtype) / 2 for shape in ((2048, 16), (16, 64))]
+    graph, sample = Trace([Case("", torch.mm, {"plain": tensors})]).graph, Sample(tensors, [], [], torch.device("cpu"))
+    ((place, expected),) = (plain := runs.by_aten(graph, sample)).items()
+    found = expected.clone()
+    found[-1, -5:] += error
+    assert noise.unexplained([place], {place: found}, plain, plain, graph, sample) == [place]
+
+
+class TestWhatASampleWouldHide:
+    """One library is checked again on other calls and weights, with one fault after another in what it is given."""
+
+    @pytest.fixture(scope="class")
+    def plant(self, orchestrate_cache):
+        class Gated(nn.Module):
+            def forward(self, x):
+                return x + self.gate * (x.log() * self.weight).sum(0), x * 1, x * 0
+
+        model, given, seen = Gated(), torch.ones(5, 5), []
+        model.gate, model.weight = nn.Parameter(torch.ones(())), nn.Parameter(torch.tensor([0.7]))
+        with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+            patch.setattr(build, "check", lambda *args: seen.append(args) or checking.check(*args))
+            cache = orchestrate_cache().root
+            orchestrator.compile(model, cache_dir=cache, dynamic={"x": {0: "rows", 1: "columns"}}).prepare(given)
+        ((executable, *rest),) = seen
+        library = executable._libraries["forward"]
+
+        def check_with(fault, x=1, gate=1):
+            given.copy_(torch.rand(5, 5) * x)
+            model.gate.data.fill_(gate)
+            executable._libraries["forward"] = lambda tensors: fault(library, *tensors)
+            return checking.check(executable, *rest).problem
+
+        return check_with
+
+    @pytest.mark.parametrize(("x", "gate"), [(torch.nan, 1), (-1, 1), (1, 0), (1, torch.nan)])
+    def test_a_nan_or_a_closed_gate_hides_no_fault(self, plant, x, gate):
+        assert plant(lambda run, *tensors: run([*tensors]), x, gate) == ""
+        problem = plant(lambda run, x, *weights: run([x, *(each * 2 for each in weights)]), x, gate)
+        assert problem.startswith("on seeded inputs, result 0 differs")
+
+    def test_two_free_axes_of_one_size_are_told_apart(self, plant):
+        problem = plant(lambda run, x, *weights: run([x, *(each * x.shape[0] / x.shape[1] for each in weights)]))
+        assert problem.startswith("on seeded inputs, result 0 differs")
+
+    def test_a_weight_that_is_overwritten_after_its_use_is_found(self, plant):
+        problem = plant(lambda run, x, weight, gate: (run([x, weight, gate]), weight.neg_())[0])
+        assert problem == "on the call's inputs, the library overwrites `weight`"
+
+    def test_a_result_that_is_an_arguments_own_memory_is_found(self, plant):
+        def hand_out(run, x, *weights):
+            first, _, last = run([x, *weights])
+            return [first, x, last]
+
+        assert "returns memory that an input or another result has too" in plant(hand_out)
+
+    def test_memory_that_is_never_written_is_not_right_by_luck(self, plant):
+        def leave_unwritten(run, x, *weights):
+            zeros = [torch.zeros(4096) for _ in range(9)]
+            del zeros[1:-1]
+            return [*run([x, *weights])[:2], torch.empty(4096)[1000 : 1000 + x.numel()].view(x.shape)]
+
+        assert "result 2 differs from eager's in 25 of 25 values, such as nan for 0" in plant(leave_unwritten)
+
+
+def test_a_steps_small_gradient_is_not_lost_in_the_rounding_of_its_weight(training, monkeypatch):
+    model = Lambda(lambda self, x: (x * self.weight).sum() / 1000, weight=nn.Parameter(torch.randn(19))).bfloat16()
+    seen = []
+    monkeypatch.setattr(build, "check", lambda *args: seen.append(args) or checking.check(*args))
+    orchestrator.compile_step(model, torch.optim.SGD(model.parameters())).prepare(torch.randn(19).bfloat16())
+    ((executable, *rest),) = seen
+    library = executable._libraries["forward"]
+
+    def lose_the_gradient(tensors):
+        tensors[-1] = tensors[-1].index_fill(1, torch.tensor(SHARED_SETTINGS.index("sign")), 0)
+        return library(tensors)
+
+    executable._libraries["forward"] = lose_the_gradient
+    assert "`weight` after the call differs" in checking.check(executable, *rest).problem
+
+
 def test_one_wrong_value_is_found_at_the_end_of_a_tensor_of_many_blocks():
     expected = torch.randn(701, 503).t()
     found = expected.contiguous()
@@ -297,6 +380,12 @@ class TestOneLibrary:
             results.update({place: change(tensor) for place, tensor in results.items() if place[0] == kind})
 
         assert problem in plant(fault).problem
+
+    def test_a_backward_that_overwrites_what_it_is_given_is_found(self, arguments, monkeypatch):
+        libraries = arguments[0]._libraries
+        backward = libraries["backward"]
+        monkeypatch.setitem(libraries, "backward", lambda given: (backward([*given]), given[-1].zero_())[0])
+        assert checking.check(*arguments).problem.endswith("overwrites what its backward is given")
 
     def test_gradients_that_have_no_reference_do_not_pass(self, arguments, monkeypatch):
         monkeypatch.setattr(runs, "interpret", lambda *args: 1 / 0)

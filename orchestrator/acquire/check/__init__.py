@@ -16,7 +16,7 @@ from ...compat import private
 from ...compiler.graph import Graph, modes_of
 from ...errors import RunError
 from ..executable import Executable
-from . import child, compare, noise, runs, samples
+from . import child, compare, memory, noise, runs, samples
 from .samples import RealCall, Sample
 
 GRAPH_FILE = "graph.json"
@@ -38,6 +38,8 @@ class Finding(NamedTuple):
     """True if the graph differs from the model as well, so that no other build of it can agree."""
     axis_orders: Sequence[tuple[int, list[int]]] = ()
     """See `Details.axis_orders`."""
+    has_nan: bool = False
+    """True if the two sides agree on a NaN, which may have spread over whatever is wrong."""
 
     def as_details(self) -> dict[str, Any]:
         """The fields of `Details` that record it."""
@@ -90,16 +92,23 @@ def _check(
             model_refuses = True
 
     def by_library(sample: Sample) -> runs.Results:
-        with watch() if watch else contextlib.nullcontext():
+        if not watch:
+            return runs.by_library(executable, graph, sample)
+        with watch(), memory.poisoned():
             return runs.by_library(executable, graph, sample)
 
     agreed: list[str] = []
-    on_real = None
+    on_real, is_in_vain = None, False
     with modes_of(graph), private.without_function_modes():
-        for sample in filter(None, (real, samples.seeded(executable, graph, device, real))):
+        for kind in ("real", "seeded", "mild"):
             is_late = time.monotonic() > patience[0] and time.process_time() > patience[1]
-            if on_real and call and is_late and not samples.is_blank(call):
+            if on_real and call and is_late and not on_real.has_nan and not samples.is_blank(call):
                 break
+            if kind == "mild" and not is_in_vain:
+                break
+            sample = real if kind == "real" else samples.seeded(executable, graph, device, real, kind == "mild")
+            if sample is None:
+                continue
             inputs = "the call's inputs" if sample is real else "seeded inputs"
             known = by_model if sample is real else None
             try:
@@ -107,12 +116,13 @@ def _check(
             except runs.Refused:
                 if sample is real and model_refuses and not _fails(by_library, sample):
                     return Finding("", problem=f"on {inputs}, eager raises an error and the library does not")
+                is_in_vain = True
                 continue
             if finding.problem:
                 return finding._replace(problem=f"on {inputs}, {finding.problem}")
             agreed.append(f"with the {'graph' if known is None else 'model'} on {inputs}")
-            on_real = finding if sample is real else on_real
-    parts = [f"agrees {', and '.join(agreed)}"] if agreed else []
+            on_real, is_in_vain = finding if sample is real else on_real, finding.has_nan
+    parts = [f"agrees {', and '.join(dict.fromkeys(agreed))}"] if agreed else []
     return on_real._replace(text=parts[0]) if on_real else Finding("; ".join([*parts, "awaits a real call"]), False)
 
 
@@ -130,13 +140,16 @@ def _compare(by_library: _Run, graph: Graph, sample: Sample, by_model: runs.Resu
         found = by_library(sample)
     except RunError as error:
         return Finding("", problem=f"the library fails: {str(error).splitlines()[0]}")
+    except memory.Misused as misuse:
+        return Finding("", problem=f"the library {misuse}")
     differing = [place for place in expected if not compare.is_close(found[place], expected[place])]
     is_in_graph = False
     with contextlib.suppress(runs.Refused):
         differing = differing and noise.unexplained(differing, found, expected, by_aten(), graph, sample)
         is_in_graph = any(compare.is_close(found[place], by_aten()[place]) for place in differing)
     if not differing:
-        return Finding("", axis_orders=_axis_orders(graph, found, expected))
+        has_nan = any(map(compare.has_nan, expected.values()))
+        return Finding("", axis_orders=_axis_orders(graph, found, expected), has_nan=has_nan)
     place = differing[0]
     problem = f"{runs.describe(place, sample)} {compare.describe(found[place], expected[place])}"
     return Finding("", problem=problem, is_in_graph=is_in_graph)
@@ -155,7 +168,8 @@ def _axis_orders(graph: Graph, found: runs.Results, expected: runs.Results) -> l
 
 def _fails(by_library: _Run, sample: Sample) -> bool:
     try:
-        by_library(sample)
+        with contextlib.suppress(memory.Misused):
+            by_library(sample)
     except RunError:
         return True
     return False

@@ -70,6 +70,13 @@ def other_order(found: Tensor, expected: Tensor) -> list[int] | None:
     return order if is_dense(expected, order) and not is_dense(found, order) else None
 
 
+def has_nan(tensor: Tensor) -> bool:
+    if not is_inexact(tensor) or not tensor.numel():
+        return False
+    tensor = with_real_parts(tensor)
+    return bool((tensor if tensor.element_size() > 1 else tensor.float()).max().isnan())  # It allocates nothing.
+
+
 def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 

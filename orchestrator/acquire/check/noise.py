@@ -7,7 +7,6 @@ also fill fresh memory with another value, which shows the results that eager le
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,7 +22,6 @@ from .samples import Sample
 
 _MARGIN = 3
 """A library may be this many times as far from eager as rounding has been seen to move eager."""
-_LARGER = 1000
 _NEAR = 0.05
 # How many units in the last place each run disturbs a result by, for 16-bit floats and for wider ones.
 _DISTURBANCES = ((1, 16), (1, 64), (2, 256))
@@ -50,28 +48,48 @@ def _explains(variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -
     if not compare.is_inexact(expected):
         return int(wrong.sum()) <= _MARGIN * int((variant != plain).sum())
     variant, plain, found, expected = map(compare.with_real_parts, (variant, plain, found, expected))
-    typical_size = compare.typical(variant)
-    # The rounding of values far larger than `largest`, such as a mask's, says nothing about the wrong ones.
-    error, largest = 0.0, compare.typical(expected)
-    for is_wrong, *values in compare.blocks(wrong, variant, plain, found, expected):
-        if len(at := is_wrong.nonzero()[:, 0]):
-            at_outliers = [each.index_select(0, at).double() for each in values]
-            error = math.hypot(error, _error(typical_size, *at_outliers))
-            largest = max(largest, float(at_outliers[-1].nan_to_num(0, 0, 0).abs().max()))
-    noise = 0.0
-    for moved, unmoved, reference, is_wrong in compare.blocks(variant, plain, expected, wrong):
-        counts = is_wrong | (reference.double().abs() <= _LARGER * largest)
-        noise = math.hypot(noise, (moved.double() - unmoved.double()).where(counts, 0).nan_to_num(0, 0, 0).norm())
-        if error <= _MARGIN * noise:
+    errors, sizes = _errors(wrong, variant, plain, found, expected)
+    floor = compare.typical(expected) or 1.0
+
+    def moves() -> Iterator[tuple[Tensor, Tensor]]:
+        for moved, unmoved, reference in compare.blocks(variant, plain, expected):
+            yield _finite_size(moved.double() - unmoved.double()), _finite_size(reference.double())
+
+    # In absolute terms the rounding of huge values, such as a mask's, would hide a fault in the others. In relative
+    # terms so would that of sums which cancel. So the errors must pass in both.
+    return _is_within(errors, (move for move, _ in moves())) and _is_within(
+        errors / (sizes + floor), (move / (size + floor) for move, size in moves())
+    )
+
+
+def _is_within(errors: Tensor, moves: Iterator[Tensor]) -> bool:
+    """Errors are weighed against equally many of the largest moves. All the moves together would hide a wrong row."""
+    error, largest = errors.norm(), errors[:0]
+    for more in moves:
+        largest = torch.cat([largest, more])
+        largest = largest.topk(min(len(errors), len(largest)), sorted=False).values
+        if error <= _MARGIN * largest.norm():
             return True
     return False
 
 
-def _error(typical_size: float, variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -> float:
-    """Where only eager overflows, a library may overflow otherwise or give what the variant does, and nothing else."""
+def _errors(wrong: Tensor, variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """The error of each wrong value, and the size of eager's.
+
+    Where only eager overflows, a library may overflow otherwise or give what the variant does, and nothing else.
+    """
+    typical_size = compare.typical(variant)
+    at = wrong.flatten().nonzero()[:, 0]
+    variant, plain, found, expected = (
+        each.flatten().index_select(0, at).double() for each in (variant, plain, found, expected)
+    )
     is_near = torch.isclose(found, variant, _NEAR, _NEAR * typical_size)
     is_undefined = (variant.isfinite() != plain.isfinite()) & (plain.isfinite() | ~found.isfinite() | is_near)
-    return float((found - expected).where(~is_undefined, 0).norm())
+    return (found - expected)[~is_undefined], _finite_size(expected[~is_undefined])
+
+
+def _finite_size(values: Tensor) -> Tensor:
+    return values.nan_to_num(0, 0, 0).abs_()
 
 
 def _variants(graph: Graph, sample: Sample) -> Iterator[Results]:

@@ -13,6 +13,7 @@ from ...compat import children, cuda, private
 from ...compiler.cures.trusted import named_arguments
 from ...compiler.graph import Caller, Graph, Operation, interpret, operator_of
 from ..executable import Executable
+from . import memory
 from .precision import quick_products
 from .samples import RealCall, Sample, copy_of
 
@@ -32,10 +33,15 @@ class Refused(Exception):
 def by_library(executable: Executable, graph: Graph, sample: Sample) -> Results:
     tensors = sample.copies()
     count = len(graph.outputs)
-    with cuda.blaming_the_library(sample.device), _same_draws(graph, sample.device):
-        results = executable.forward(tensors[: len(graph.inputs)], waits=True)
+    inputs, tangents = tensors[: len(graph.inputs)], tensors[len(graph.inputs) :]
+    uncopied = [(_name(index, sample), tensor) for index, tensor in enumerate(inputs) if index not in sample.copied]
+    with cuda.blaming_the_library(sample.device), _same_draws(graph, sample.device), memory.only_read(uncopied):
+        results = executable.forward(inputs, waits=True)
+        memory.require_own_memory(graph, inputs, results[:count])
         if "backward" in executable.details.libraries:
-            results[count:] = executable.run("backward", results[count:] + tensors[len(graph.inputs) :])
+            given = results[count:] + tangents
+            with memory.only_read([("what its backward is given", tensor) for tensor in given]):
+                results[count:] = executable.run("backward", [*given])
     return _by_place(graph, sample, tensors, results)
 
 
@@ -95,8 +101,12 @@ def describe(place: Place, sample: Sample) -> str:
     kind, index = place
     if kind == "result":
         return f"result {index}"
-    name = f"`{sample.names[index]}`" if index < len(sample.names) and sample.names[index] else f"input {index}"
+    name = _name(index, sample)
     return f"the gradient of {name}" if kind == "gradient" else f"{name} after the call"
+
+
+def _name(index: int, sample: Sample) -> str:
+    return f"`{sample.names[index]}`" if index < len(sample.names) and sample.names[index] else f"input {index}"
 
 
 def draws(graph: Graph) -> bool:

@@ -1,5 +1,6 @@
 """The inputs that a library is checked on: those of a real call, and seeded ones where these would hide a fault."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,14 +11,19 @@ from torch import Tensor
 from ...arguments.layouts import extent_of
 from ...capture.dry_run import DryRun
 from ...compiler.graph import Graph, Input, all_inputs, symbols_in
+from ...details import SHARED_SETTINGS
 from ...notation import evaluate, first_broken
 from ..autograd import with_strides
 from ..executable import Executable
 from ..request import Request, named_weights
+from . import compare
 
 # A model on the meta device, or in another process, may be far too large to be made up here.
 _MOST_MADE_UP_ELEMENTS = 2**26
 _SIZE_WITHOUT_A_CALL = 11
+_GRADIENT_SCALE = 256
+"""A step shows a gradient only in its sum with the weight, in whose rounding it would otherwise be lost."""
+_TINY, _HUGE = 1e-2, 1e4
 
 
 class RealCall(NamedTuple):
@@ -62,39 +68,46 @@ def real(executable: Executable, graph: Graph, device: torch.device, call: RealC
     return Sample(tensors, names, sorted({*graph.mutated, *arguments}), device)
 
 
-def seeded(executable: Executable, graph: Graph, device: torch.device, real: Sample | None) -> Sample | None:
+def seeded(
+    executable: Executable, graph: Graph, device: torch.device, real: Sample | None, is_mild: bool = False
+) -> Sample | None:
     """A sample that shows what `real` cannot: at other free sizes, and with varied values for tensors that are uniform.
 
-    None if `real` shows all that this would, or if there is too much to make up.
+    None if `real` shows all that this would, or if there is too much to make up. A mild sample is for a model that
+    has raised or given NaN: its floating-point arguments lie between 0 and 1, and no weight is huge or NaN.
     """
     conditions, argument_count = executable.details.conditions, len(executable.details.inputs)
     if real is None:
         count = len({size for item in graph.inputs for size in item.shape if str(size).isidentifier()})
-        choices = ([size] * count for size in range(_SIZE_WITHOUT_A_CALL, 4 * _SIZE_WITHOUT_A_CALL))
+        firsts = range(_SIZE_WITHOUT_A_CALL, 4 * _SIZE_WITHOUT_A_CALL)
+        choices = ([first + step * at for at in range(count)] for step in (2, 0) for first in firsts)
         if (sizes := next((sizes for sizes in choices if not first_broken(conditions, sizes)), None)) is None:
             return None
-        maker = _Maker(executable, graph, device, sizes)
+        maker = _Maker(executable, graph, device, sizes, is_mild)
         if sum(math.prod(maker.shape(index)) for index in range(len(maker.inputs))) > _MOST_MADE_UP_ELEMENTS:
             return None
         return Sample([*map(maker.make, range(len(maker.inputs)))], [], graph.mutated, device)
     sizes = real_sizes = symbols_in(graph.inputs, real.tensors)
     for position, size in enumerate(real_sizes):
-        other = [*sizes[:position], _another_size(size), *sizes[position + 1 :]]
+        other = [*sizes[:position], _another_size(size, sizes[:position]), *sizes[position + 1 :]]
         sizes = sizes if first_broken(conditions, other) else other
     sources = real.tensors[: len(real.names)]
-    uniform = {
+    replaced = {
         index
         for index, tensor in enumerate(sources)
         if (index < argument_count or tensor.is_floating_point()) and _is_uniform(tensor)
     }
-    # A new layer's bias is uniform too, but that alone is not worth a second run.
-    if sizes == real_sizes and not any(
-        i < argument_count or i in graph.mutated or sources[i].dim() > 1 for i in uniform
+    if is_mild:
+        floats = {index: tensor for index, tensor in enumerate(sources) if tensor.is_floating_point()}
+        replaced |= {index for index, tensor in floats.items() if index < argument_count or _is_wild(tensor)}
+    elif sizes == real_sizes and all(
+        index >= argument_count and index not in graph.mutated and _hides_little(real.names[index], sources[index])
+        for index in replaced
     ):
         return None
-    maker = _Maker(executable, graph, device, sizes)
+    maker = _Maker(executable, graph, device, sizes, is_mild)
     tensors = [
-        maker.make(index) if index in uniform or not tensor.numel() else maker.resized(index, tensor)
+        maker.make(index) if index in replaced or not tensor.numel() else maker.resized(index, tensor)
         for index, tensor in enumerate(real.tensors)
     ]
     return real._replace(tensors=tensors)
@@ -110,11 +123,13 @@ def is_blank(call: RealCall) -> bool:
 class _Maker:
     """Makes the tensor for the graph's input or tangent at an index, where the free sizes are `sizes`."""
 
-    def __init__(self, executable: Executable, graph: Graph, device: torch.device, sizes: Sequence[int]) -> None:
+    def __init__(
+        self, executable: Executable, graph: Graph, device: torch.device, sizes: Sequence[int], is_mild: bool = False
+    ) -> None:
         self.inputs = all_inputs(graph)
         self._argument_count = len(executable.details.inputs)
         self._constants = dict(enumerate(executable.constants, len(graph.inputs) - len(executable.constants)))
-        self._device, self._sizes = device, sizes
+        self._device, self._sizes, self._is_mild = device, sizes, is_mild
         self._generator = torch.Generator().manual_seed(0)
 
     def shape(self, index: int) -> list[int]:
@@ -146,9 +161,14 @@ class _Maker:
         if not (dtype.is_floating_point or dtype.is_complex):  # A tangent of flags says which gradients are given.
             return values.bernoulli_(1 if is_tangent else 0.7, generator=self._generator)
         if description.name == "state0":  # An optimizer's settings. At these, each term of its update counts.
-            return values.uniform_(0.3, 0.9, generator=self._generator)
+            values.uniform_(0.3, 0.9, generator=self._generator)
+            values[:, SHARED_SETTINGS.index("first")] = 0  # So that a sum of earlier gradients is read.
+            values[:, SHARED_SETTINGS.index("sign")] = _GRADIENT_SCALE
+            return values
         if description.name.startswith("state"):  # Its averages, small so that they do not drown the gradient.
             return values.uniform_(0, 1e-3, generator=self._generator)
+        if is_argument and self._is_mild:
+            return values.uniform_(0.05, 0.95, generator=self._generator)
         if is_argument or is_tangent:
             return values.normal_(generator=self._generator)
         if len(shape) < 2:  # It may be a variance.
@@ -156,10 +176,28 @@ class _Maker:
         return values.normal_(0, max(math.prod(shape[1:]), 1) ** -0.5, generator=self._generator)
 
 
-def _another_size(size: int) -> int:
-    """Small, so that it is quick, but odd and past one vector, so that loops have tails. A batch of 1 grows to 3."""
-    return 3 if size < 3 else 11 if size < 11 or size == 19 else 19
+def _another_size(size: int, taken: Sequence[int]) -> int:
+    """Small, so that it is quick, but odd and past one vector, so that loops have tails. A batch of 1 grows to 3.
+
+    It is none of the other axes' sizes, so that a library cannot take one axis for another.
+    """
+    first = 3 if size < 3 else 11 if size < 11 or size == 19 else 19
+    return next(other for other in itertools.count(first, 2) if other not in (size, *taken))
 
 
 def _is_uniform(tensor: Tensor) -> bool:
+    """A single number counts only if it is 0.0."""
+    if tensor.numel() == 1:
+        return tensor.is_floating_point() and not tensor.item()
     return tensor.numel() > 1 and torch.equal(tensor, tensor[(0,) * tensor.dim()].expand_as(tensor))
+
+
+def _hides_little(name: str, uniform: Tensor) -> bool:
+    """A new layer's bias or scale is not worth a second run. A gate that starts near 0 hides a whole branch."""
+    is_added = "bias" in name or name.endswith("mean")
+    return uniform.dim() < 2 and (is_added or abs(uniform.flatten()[0].item()) > _TINY)
+
+
+def _is_wild(tensor: Tensor) -> bool:
+    """As the memory of `to_empty` is."""
+    return not bool((compare.as_real(tensor).abs() < _HUGE).all())
