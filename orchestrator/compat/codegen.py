@@ -21,6 +21,7 @@ _PARALLEL_DEPTH = "torch._inductor.codegen.cpp:CppKernel.decide_parallel_depth"
 _LAYOUT = "torch._inductor.graph:GraphLowering.decide_layout_opt"
 _COMBINE = "torch._inductor.codegen.cpp:CppVecKernel.reduction_combine_vec"
 _SIDE_BY_SIDE = "torch._inductor.codegen.cpp:CppScheduling.can_fuse_horizontal"
+_CHECK_STRIDES = "torch._inductor.ir:ExternKernel.codegen_size_asserts"
 _PRODUCT = re.compile(r"(tmp\d+) \* (tmp\d+)")
 
 
@@ -48,6 +49,8 @@ def lean_route() -> Iterator[list[Any]]:
         _COMBINE: _fused_multiply_add,
         _SIDE_BY_SIDE: _one_tile_to_a_loop,
     }
+    if torch.__version__ < "2.13":
+        replacements[_CHECK_STRIDES] = _lay_out_as_traced
     with all_patched({_owner_and_name(path): replacement for path, replacement in replacements.items()}):
         yield generated
 
@@ -62,6 +65,16 @@ def _keep_source(
 ) -> str:
     generated += wrapper, kernels, calls, bool(graph.constants)
     return str(config.aot_inductor.output_path)
+
+
+def _lay_out_as_traced(check: Any, result: Any, wrapper: Any) -> None:
+    """Before torch 2.13 the C++ has no check of the strides of ATen's results, which is where tensors.h mends them."""
+    if not isinstance(result, ir.MultiOutput) or not isinstance(result.inputs[0], ir.FallbackKernel):
+        return
+    operator: Any = result.inputs[0].op_overload
+    if operator.namespace == "aten" and torch.Tag.inplace_view not in operator.tags:
+        sizes, strides = map(wrapper.codegen_shape_tuple, (result.get_size(), result.get_stride()))
+        wrapper.writeline(f"lay_out({result.get_name()}, {sizes}, {strides});")
 
 
 def _small_loops_stay_serial(decide: Any, kernel: Any, *args: Any) -> Any:

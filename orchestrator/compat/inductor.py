@@ -2,14 +2,12 @@
 
 import contextlib
 import importlib
-import itertools
 import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -21,7 +19,7 @@ from .releases import essential
 with essential():
     from torch._functorch.aot_autograd import aot_export_module
     from torch._functorch.partitioners import min_cut_rematerialization_partition
-    from torch._inductor import config, cpp_builder, cpu_vec_isa, inductor_prims, ir
+    from torch._inductor import config, cpp_builder, cpu_vec_isa, inductor_prims
     from torch._inductor.codecache import PyCodeCache
     from torch._inductor.compile_fx import compile_fx_aot
     from torch._inductor.decomposition import select_decomp_table
@@ -78,9 +76,10 @@ def contiguous(tensor: Tensor) -> Tensor:
     return tensor if is_so else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def is_known_contiguous(tensor: Tensor) -> bool:
+def is_known_contiguous(tensor: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
     """It puts no condition on a free size. An axis of size 1 may have any stride."""
-    axes = zip(tensor.shape, tensor.stride(), tensor.new_empty(tensor.shape).stride(), strict=True)
+    dense = torch.empty_like(tensor, memory_format=memory_format)
+    axes = zip(tensor.shape, tensor.stride(), dense.stride(), strict=True)
     return all(statically_known_true(size == 1) or statically_known_true(own == usual) for size, own, usual in axes)
 
 
@@ -126,27 +125,12 @@ def aimed_at(cpu: str, compiler: str) -> Iterator[dict[str, Any]]:
         yield {"cpp.cxx": (compiler,), "cpp.simdlen": usable[0].bit_width() if usable else 1}
 
 
-def _stride_order(sort: Any, strides: Sequence[Any], *rest: Any, **keywords: Any) -> Any:
-    """Strides that are each a multiple of the next smaller have one order at all sizes.
-
-    Inductor would compare them, which becomes a condition on their free sizes, and before torch 2.13 an error.
-    """
-    formulas = [*map(sympy.sympify, strides)]
-    if any(each.free_symbols for each in formulas) and 0 not in formulas:
-        order = sort([each.xreplace(dict.fromkeys(each.free_symbols, sympy.Integer(1024))) for each in formulas])
-        ascending = [formulas[order.index(place)] for place in range(len(order))]
-        if all(sympy.denom(outer / inner) == 1 for inner, outer in itertools.pairwise(ascending)):
-            return order
-    return sort(strides, *rest, **keywords)
-
-
 @contextlib.contextmanager
 def _building(options: Mapping[str, Any]) -> Iterator[None]:
     """Inductor has its defaults and `options`, and leaves the rest of the process alone."""
     with configs.shut_out(), shortcuts.taken(), contextlib.ExitStack() as stack:
         with essential():  # The user's options have been checked, so one that is gone is ours.
             stack.enter_context(config.patch(dict(options)))
-            stack.enter_context(patched(ir, "get_stride_order", _stride_order))
         # torch ends a build by rewinding the generators, so that another thread would draw its numbers a second time.
         # Only a build that tunes its products may have drawn from them itself.
         if not (config.max_autotune or config.max_autotune_gemm):

@@ -41,6 +41,8 @@ LOAD_PATTERNS: Hook = joint_graph, "lazy_init"
 DROP_COPIES: Hook = post_grad, "remove_noop_ops"
 WRITE_IN_PLACE: Hook = reinplace, "reinplace_inplaceable_ops_core"
 """(graph) turns operators that return a changed copy into ones that change their first argument."""
+LOWER_WRITE: Hook = lowering, "mutate_to"
+"""(target, source, ...) makes the loop that copies a source, which may not have been computed yet, into a target."""
 CHOOSE_VECTOR_AXES: Hook = cpp.TilingSelect, "_select_tiling_indices"
 """(self, bodies, sizes, width) gives the one or two axes of a loop nest that are tiled."""
 SPLIT_LOOP: Hook = cpp.CppScheduling, "try_loop_split"
@@ -60,12 +62,16 @@ CAST_FORMULA: Hook = index_propagation.SymPyOps, "to_dtype"
 """(formula, dtype) casts a value that is known as a formula of the loop's indices, or gives NotImplemented."""
 COMBINE_FORMULAS: Hook = index_propagation.IndexPropagation, "propagate_sympy"
 """(self, name, args, kwargs) computes with such formulas, and with constants, while the code is generated."""
+COMPUTE_IF: Hook = cpp.CppVecOverrides, "masked"
+"""(condition, body, other) writes the C++ of a vector that is `body()` where the condition holds, as in padding."""
 COUNT_IN_LANES: Hook = cpp.CppVecKernel, "arange"
 """(self, start, step) writes the C++ of a vector whose lanes count from `start` by `step`."""
 SIMPLIFY_REMAINDER: Hook = ModularIndexing, "eval"
 """(dividend, divisor, modulus) gives a simpler formula for the index `dividend // divisor % modulus`, or None."""
 SMALLER_SIZE: Hook = sizevars.SizeVarAllocator, "evaluate_min"
 """(self, first, second) gives whichever is smaller. It raises TypeError if that depends on a free size."""
+ORDER_STRIDES: Hook = ir, "get_stride_order"
+"""(strides, ...) gives the rank of each stride, from 0 for the smallest."""
 VARIANCE_IN_TWO_PASSES: Hook = lowering, "use_two_step_variance"
 """(tensor, ...) says whether its mean is a plain sum divided by the count. Otherwise it is Welford's running mean."""
 MAKE_CONSTANT: Hook = OpsWrapper, "constant"
@@ -120,6 +126,21 @@ def forget_unrounded(original: Any, *args: Any) -> None:
     """For `NOTE_UNROUNDED`, which heeds this option only from torch 2.13."""
     if not config.emulate_precision_casts:
         original(*args)
+
+
+def as_usual_mask(value: Any) -> Any:
+    """A vector of bools has a C++ type that depends on what was compared. This gives it the type that a load has."""
+    if value.dtype != torch.bool or not value.is_vec:
+        return value
+    usual = V.kernel.cse.generate(V.kernel.compute, V.kernel._get_mask_cast(value, torch.float), dtype=torch.bool)
+    usual.update_on_args("to_dtype", (value, torch.bool), {})
+    return usual
+
+
+def is_view_computed_from(source: Any, target: Any) -> bool:
+    """For `LOWER_WRITE`."""
+    is_view = isinstance(source, ir.TensorBox) and isinstance(source.data, ir.BaseView)
+    return is_view and not {*target.get_read_names()}.isdisjoint(source.get_read_names())
 
 
 def has_lowering(operator: Any) -> bool:

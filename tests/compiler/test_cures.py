@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from support.processes import run
 
 import orchestrator
+from orchestrator.compiler.trace.tracer import Untraceable
 from scripts.sweep import batches, programs
-from scripts.sweep.library import Case, judge
+from scripts.sweep.library import Case, Trace, judge
 from scripts.sweep.values import awkward
 
 pytestmark = pytest.mark.usefixtures("training")
@@ -106,6 +107,7 @@ def test_gradients_numbers_and_layouts_that_a_trace_or_a_library_would_take_othe
         (lambda x: x.prod(), floats(4, 7, trainable=True)),
         (lambda x: (x.prod(-1), x.prod(0, True)), floats(4, 7, trainable=True)),
         (transposed, floats(9, 37, trainable=True)),
+        (lambda x: (y := x * 2, y.unfold(0, 2, 3).mul_(3))[0].sin(), floats(7, 3, trainable=True)),
         (in_16_bits, floats(199).half(), torch.tensor(1e5)),
         (lambda x: (x.sum(1).signbit(), x[:, :1].mean(1).signbit()), floats(19, 2)),
         (clamped_at_zero, floats(37)),
@@ -155,7 +157,20 @@ def test_writes_in_place():
         cache[3:4] = row
         return cache.sum(0)
 
+    def through_windows(x, y):
+        x.unfold(0, 2, 3).unfold(1, 2, 2)[1:].mul_(2)
+        y.expand(2, *y.shape)[1, 1:].fill_(0.1)
+        signs = y > 0
+        signs.unfold(0, 2, 2).logical_not_()
+        return signs
+
+    def from_itself(x, y):
+        x.flatten().copy_(x.flatten().flip(0))
+        y.copy_((y * 2).t())
+
     assert not faults(
+        (through_windows, floats(9, 3), floats(5)),
+        (from_itself, floats(16, 3), floats(19, 19)),
         (shift, floats(4, 19)),
         (shift_a_product, floats(9, 9)),
         (rotate, floats(19), floats(19), floats(19)),
@@ -164,7 +179,14 @@ def test_writes_in_place():
         (put_then_mirror, floats(4, 8)),
         (append, floats(6, 8), floats(1, 8)),
         (lambda x: (x * 2)[3:].clone().as_strided((2, 2), (2, 1), 1) + 1, floats(12)),
+        free=[(through_windows, floats(9, 3), floats(5))],
     )
+
+
+@pytest.mark.parametrize("view", [lambda x: x.unfold(0, 3, 1), lambda x: x.expand(2, 5)])
+def test_a_write_to_elements_that_share_their_memory_is_not_traced(view):
+    with pytest.raises(Untraceable, match="expanded or unfolded"):
+        Trace([Case("", lambda x: view(x).fill_(1), {"plain": [floats(5)]})])
 
 
 def test_patterns_tiles_and_formulas():
@@ -202,6 +224,7 @@ def test_patterns_tiles_and_formulas():
             (lambda x: (x.t() + 1).flatten().repeat_interleave(2).flip(0), floats(5, 3)),
             (lambda x: (x.diagonal() * 2, x.diag(-1)), floats(5, 7)),
             (every_other, floats(5, 3)),
+            (lambda x: F.pad(((x > 0) > 0).any(2), (0, 0, 3, 9)), floats(19, 7, 1)),
             (lambda rows, x: x.index_put((torch.arange(5),), rows), floats(5, 3), floats(9, 3)),
             (lambda x, mask, row: x.index_put((mask,), row), floats(5, 5), torch.arange(5) % 2 == 0, floats(5)),
         ],

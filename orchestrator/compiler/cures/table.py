@@ -58,6 +58,10 @@ def _step_in_64_bits(original: Any, kernel: Any, start: Any, step: Any) -> Any:
     return original(kernel, start, f"{step}LL" if step.is_Integer else step)
 
 
+def _one_type_of_mask(original: Any, condition: Any, body: Any, other: Any) -> Any:
+    return original(condition, lambda: hooks.as_usual_mask(body()), other)
+
+
 def _keep_dividend_positive(original: Any, dividend: Any, *rest: Any) -> Any:
     simpler = original(dividend, *rest)
     return None if dividend.is_Add and hooks.may_have_negative_dividend(simpler) else simpler
@@ -128,6 +132,11 @@ CURES = (
         patches={hooks.WRITE_IN_PLACE: writes.write_in_place_where_sound},
     ),
     Cure(
+        "sources computed first",
+        "A write computes its values from those that it has just overwritten, as in `x.copy_((x * 2).t())`.",
+        patches={hooks.LOWER_WRITE: writes.compute_before_writing},
+    ),
+    Cure(
         "views kept",
         "A view with gaps or overlaps is saved as a dense copy, and the backward reads that by the view's strides.",
         passes=[layouts.keep_views_among_results],
@@ -181,6 +190,16 @@ CURES = (
         "ordered sizes",
         "A build fails where it must compare two free sizes, as for the gradient of `x.flatten()[::2]`.",
         patches={hooks.SMALLER_SIZE: _assume_the_order},
+    ),
+    Cure(
+        "ordered strides",
+        "Sorting dense strides puts a needless condition on their free sizes, and before torch 2.13 fails the build.",
+        patches={hooks.ORDER_STRIDES: layouts.order_without_comparing},
+    ),
+    Cure(
+        "one type of mask",
+        "The code for padding a comparison of integers does not compile.",
+        patches={hooks.COMPUTE_IF: _one_type_of_mask},
     ),
     Cure(
         "running mean",

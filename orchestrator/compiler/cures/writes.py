@@ -61,6 +61,13 @@ def write_in_place_where_sound(original: Any, graph: fx.Graph, *rest: Any, **key
         graph.erase_node(write)
 
 
+def compute_before_writing(original: Any, target: Any, source: Any, *rest: Any, **keywords: Any) -> Any:
+    """Inductor stores what it computes from the target before it writes there, unless the source is a view of that."""
+    if inductor_hooks.is_view_computed_from(source, target):
+        source.realize()
+    return original(target, source, *rest, **keywords)
+
+
 def _writes(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.target is aten.copy_.default and node.args[0].op == "placeholder"]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...compat import tracing
+from ...compat import inductor, tracing
 from ..cures.trusted import named_arguments
 from . import bounds, scalars
 
@@ -41,8 +41,14 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
         type(limit) is float and math.isinf(limit) for limit in args[2:]
     ):
         return _hardtanh_gradient(tracer, *args)
+    targets = written(operator, args, kwargs)
+    tracer.picks.refuse_writes(targets)
+    if torch.Tag.inplace_view not in operator.tags and (view := tracer.windows.view_among(targets, args)) is not None:
+        copy = tracer.emit(aten.clone.default, view)
+        emit_faithfully(tracer, operator, [copy, *args[1:]], kwargs)
+        tracer.windows.put(view, copy)
+        return view
     bounds.note(tracer.symbols, operator, args, kwargs)
-    tracer.picks.refuse_writes(written(operator, args, kwargs))
     if operator.namespace == "aten":
         faults.make_safe(operator, args, kwargs)
         if (scaled := scalars.scaled_in_float32(tracer, operator, args, kwargs)) is not None:
@@ -50,6 +56,7 @@ def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: di
         scalars.round_those_that_are_added(tracer, operator, args)
         scalars.fix_those_that_overflow(operator, args, kwargs)
     result = tracer.emit(operator, *args, **kwargs)
+    tracer.windows.note(operator, args, result)
     if operator is aten.cat.default and sum(not statically_known_true(part.numel() == 0) for part in args[0]) == 1:
         # Inductor drops such a cat, and with it the layout that later views rely on.
         return tracer.emit(aten.clone.default, result, memory_format=tracing.suggest_memory_format(result))
@@ -83,11 +90,7 @@ def _hardtanh_gradient(tracer: "Tracer", gradient: Tensor, values: Tensor, *limi
 def _laid_out_like_a_batch_norm(tracer: "Tracer", result: Tensor, given: Tensor) -> Any:
     """ATen's result is contiguous or channels-last, so it can be viewed. A fake one keeps any order of the axes."""
     memory_format = tracing.suggest_memory_format(given)
-    wanted = torch.empty_like(result, memory_format=memory_format).stride()
-    if all(
-        statically_known_true(size == 1) or statically_known_true(stride == other)
-        for size, stride, other in zip(result.shape, result.stride(), wanted, strict=True)
-    ):
+    if inductor.is_known_contiguous(result, memory_format):
         return result
     return tracer.emit(aten.clone.default, result, memory_format=memory_format)
 

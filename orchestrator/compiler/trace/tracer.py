@@ -21,6 +21,7 @@ from ..symbols import Symbols
 from . import checkpoints, operators, recurrent
 from .picks import Picks
 from .value_checks import ValueChecks
+from .windows import Windows
 
 aten = torch.ops.aten
 _PLAIN = (type(None), bool, int, float, str)
@@ -44,6 +45,7 @@ class Tracer(DispatchMode):
         self.symbols = Symbols(hints, device)
         self.faults = ValueChecks(self.emit)
         self.picks = Picks(self)
+        self.windows = Windows(self)
         self.captured: list[Tensor] = []
         """The real tensors that are inputs of the graph, in order."""
         self.sources: list[Tensor] = []
