@@ -7,6 +7,7 @@ also fill fresh memory with another value, which shows the results that eager le
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,44 +49,50 @@ def _explains(variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -
     if not compare.is_inexact(expected):
         return int(wrong.sum()) <= _MARGIN * int((variant != plain).sum())
     variant, plain, found, expected = map(compare.with_real_parts, (variant, plain, found, expected))
-    errors, sizes = _errors(wrong, variant, plain, found, expected)
-    floor = compare.typical(expected) or 1.0
+    floor, typical_size = compare.typical(expected) or 1.0, compare.typical(variant)
+    count, absolute, relative = 0, 0.0, 0.0
+    for is_wrong, *values in compare.blocks(wrong, variant, plain, found, expected):
+        at = is_wrong.nonzero()[:, 0]
+        errors, sizes = _errors(typical_size, *(each.index_select(0, at).double() for each in values))
+        count += len(errors)
+        absolute = math.hypot(absolute, errors.norm())
+        relative = math.hypot(relative, errors.div_(sizes.add_(floor)).norm())
 
-    def moves() -> Iterator[tuple[Tensor, Tensor]]:
+    def moves(is_relative: bool) -> Iterator[Tensor]:
         for moved, unmoved, reference in compare.blocks(variant, plain, expected):
-            yield _finite_size(moved.double() - unmoved.double()), _finite_size(reference.double())
+            move = _finite_size(moved.double() - unmoved.double())
+            yield move / (_finite_size(reference.double()) + floor) if is_relative else move
 
     # In absolute terms the rounding of huge values, such as a mask's, would hide a fault in the others. In relative
     # terms so would that of sums which cancel. So the errors must pass in both.
-    return _is_within(errors, (move for move, _ in moves())) and _is_within(
-        errors / (sizes + floor), (move / (size + floor) for move, size in moves())
-    )
+    return _is_within(absolute, count, moves(False)) and _is_within(relative, count, moves(True))
 
 
-def _is_within(errors: Tensor, moves: Iterator[Tensor]) -> bool:
-    """Errors are weighed against equally many of the largest moves. All the moves together would hide a wrong row."""
-    error, largest = errors.norm(), errors[:0]
+def _is_within(error: float, count: int, moves: Iterator[Tensor]) -> bool:
+    """The error of `count` values is weighed against as many of the largest moves. All moves would hide a wrong row."""
+    largest: list[Tensor] = []
+    noise = 0.0
     for more in moves:
-        largest = torch.cat([largest, more])
-        largest = largest.topk(min(len(errors), len(largest)), sorted=False).values
-        if error <= _MARGIN * largest.norm():
+        largest.append(more)
+        noise = math.hypot(noise, more.norm())
+        if sum(map(len, largest)) > count:
+            largest = [torch.cat(largest).topk(count, sorted=False).values]
+            noise = float(largest[0].norm())
+        if error <= _MARGIN * noise:
             return True
     return False
 
 
-def _errors(wrong: Tensor, variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
-    """The error of each wrong value, and the size of eager's.
+def _errors(typical_size: float, variant: Tensor, plain: Tensor, found: Tensor, expected: Tensor) -> tuple[Tensor, ...]:
+    """The error of each of these values, and the size of eager's.
 
     Where only eager overflows, a library may overflow otherwise or give what the variant does, and nothing else.
     """
-    typical_size = compare.typical(variant)
-    at = wrong.flatten().nonzero()[:, 0]
-    variant, plain, found, expected = (
-        each.flatten().index_select(0, at).double() for each in (variant, plain, found, expected)
-    )
-    is_near = torch.isclose(found, variant, _NEAR, _NEAR * typical_size)
-    is_undefined = (variant.isfinite() != plain.isfinite()) & (plain.isfinite() | ~found.isfinite() | is_near)
-    return (found - expected)[~is_undefined], _finite_size(expected[~is_undefined])
+    if not (variant - plain).sum().isfinite():
+        is_near = torch.isclose(found, variant, _NEAR, _NEAR * typical_size)
+        is_undefined = (variant.isfinite() != plain.isfinite()) & (plain.isfinite() | ~found.isfinite() | is_near)
+        found, expected = found[~is_undefined], expected[~is_undefined]
+    return found - expected, _finite_size(expected)
 
 
 def _finite_size(values: Tensor) -> Tensor:
