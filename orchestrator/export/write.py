@@ -12,9 +12,11 @@ from ..acquire.request import list_weights, named_weights, torch_build
 from ..arguments import tree
 from ..arguments.call import parameter_names
 from ..cache.store import ENTRY_FILE, Entry, read_entry
+from ..details import Details
 from ..dispatch.binding import Binding
 from ..dispatch.split import Split
 from ..errors import CacheError, CompileError, Damaged, UsageError
+from ..timing.log import logger
 from . import archive
 
 
@@ -25,6 +27,8 @@ def export(split: Split, destination: archive.File, weights: bool = True) -> Non
     """
     engine = split.root.engine
     bindings = [binding for binding in engine.bindings() if _is_whole_inference(binding) and _is_current(binding)]
+    # What was prepared on the meta device may have failed its check since, here or in another process.
+    bindings = [binding for binding in bindings if not _is_wrong(binding)]
     if not bindings:
         for fallback in split.root.fallbacks.values():
             raise CompileError(f"an export needs one graph, but {fallback.reason}")
@@ -79,6 +83,11 @@ def _is_whole_inference(binding: Binding) -> bool:
     return binding.entry != "past hooks" and not executable.is_promise and not executable.details.gradients
 
 
+def _is_wrong(binding: Binding) -> bool:
+    details = binding.executable.details
+    return details.is_wrong or (details.awaits_check and Details.read(_entry(binding).details).is_wrong)
+
+
 def _entry(binding: Binding) -> Entry:
     try:
         return read_entry(binding.executable.entry.folder)
@@ -101,10 +110,15 @@ def _program(binding: Binding, entry: Entry, names: dict[int, str]) -> dict[str,
         raise UsageError(
             "an export can hold no call that takes an arbitrary object, or changes or returns a container that it takes"
         )
+    details = Details.read(entry.details)
+    if details.awaits_check:
+        logger.warning("entry %s is exported, though no real call has checked it; call the model once", entry.key[:6])
     inputs = zip(binding.listing["inputs"], plan.shapes, strict=True)
     return binding.listing | {
         "key": entry.key,
         "target": entry.target,
+        "check": details.check,
+        "caution": details.caution,
         "inputs": [(*named, shape) for named, shape in inputs],
         "conditions": [*dict.fromkeys([*binding.executable.details.conditions, *plan.conditions])],
         "reads_layout": plan.reads_layout,

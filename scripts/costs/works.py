@@ -120,6 +120,7 @@ PROGRAMS: dict[str, Callable[[], Work]] = {
     "no constant folding": _program(lambda x, y: x * 0 + y, _SQUARE, _SQUARE),
     "copies kept": _program(_swap, _SQUARE, _SQUARE),
     "sound writes in place": _program(_shift, _SQUARE),
+    "sources computed first": _program(lambda x: x.copy_((x * 2).t()), _SQUARE),
     "views kept": _program(lambda x, w: x.sin().unfold(1, 64, 16) * w, (16, 4096), (64,), has_gradients=True),
     "reductions over one axis": _program(lambda x, y: (x.permute(2, 0, 1) * y).sum(0), (64, 64, 64), (64, 64, 64)),
     "even splits": _program(lambda x, y: x.repeat_interleave(9)[:500] * y, (56,), (512, 500)),

@@ -132,10 +132,14 @@ def test_an_entry_from_the_meta_device_is_checked_once_at_its_first_real_call(in
     )
 
 
-def test_an_entry_that_fails_its_first_real_call_is_replaced(inference, monkeypatch):
+def test_an_entry_that_fails_its_first_real_call_is_replaced_and_not_exported(inference, monkeypatch, tmp_path, caplog):
     model, x = rectifier(), torch.randn(3, 19)
     monkeypatch.setattr(checking.samples, "_MOST_MADE_UP_ELEMENTS", 0)
-    orchestrator.compile(copy.deepcopy(model).to("meta"), options=WRONG_RELU).prepare(x.to("meta"))
+    early = orchestrator.compile(copy.deepcopy(model).to("meta"), options=WRONG_RELU)
+    early.prepare(x.to("meta"))
+    early.export(file := tmp_path / "model.orchestrate", weights=False)
+    assert "no real call has checked it" in caplog.text
+    assert "  check: awaits a real call\n" in command("inspect", file).stdout
     for status in ("compiled", "loaded"):
         check(fast := orchestrator.compile(model, options=WRONG_RELU), model, x)
         assert statuses(fast) == [status]
@@ -143,6 +147,8 @@ def test_an_entry_that_fails_its_first_real_call_is_replaced(inference, monkeypa
         (False, "ATen"),
         (True, "none"),
     ]
+    with pytest.raises(orchestrator.UsageError, match="nothing to export"):
+        early.export(file, weights=False)
 
 
 def test_a_background_build_is_checked_too(inference):

@@ -126,12 +126,13 @@ def _export(file: Path, depth: int) -> _Stored:
         export = json.loads(archive.read("export.json"))
     if export["format"] not in (1, 2):
         raise CacheError(f"{file} is an export of format {export['format']!r}, and this Orchestrate reads 1 and 2")
-    programs = [{name: program[name] for name in ("key", "target", "inputs")} for program in export["programs"]]
+    shown = ("key", "target", "inputs", "check", "caution")  # An earlier release wrote only the first three.
+    programs = [{name: program.get(name, "") for name in shown} for program in export["programs"]]
     facts = {"path": str(file), "torch": export["torch"], "has_weights": export["has_weights"], "programs": programs}
-    lines = [
-        f"export {file}, for torch {export['torch']}, {'with' if export['has_weights'] else 'without'} weights",
-        *(f"executable {p['key'][:12]} on {p['target']}: {_inputs_text(p['inputs'])}" for p in programs),
-    ]
+    lines = [f"export {file}, for torch {export['torch']}, {'with' if export['has_weights'] else 'without'} weights"]
+    for program in programs:
+        lines.append(f"executable {program['key'][:12]} on {program['target']}: {_inputs_text(program['inputs'])}")
+        lines += [f"  {label}: {program[label]}" for label in ("check", "caution") if program[label]]
     inputs = programs[0]["inputs"] if len(programs) == 1 else []
     return _Stored(facts, lines, of_stored(export["model"], export["weights"], inputs, depth))
 
