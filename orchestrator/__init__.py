@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import collector
 from .errors import CacheError, CacheMiss, CompileError, Error, IndexOutOfRange, RunError, UsageError
 from .outcome import Outcome
 
@@ -53,4 +54,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    with collector.paused():
+        return getattr(import_module(_HOMES[name], __name__), name)

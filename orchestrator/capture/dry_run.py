@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import collector
 from ..arguments import tree
 from ..arguments.call import build_with
 from ..arguments.identities import Copier, Identities
@@ -76,7 +77,7 @@ def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor], is_slow:
     if switches is gil.UNKNOWN and threading.active_count() > 1:
         raise Obstacle(forward.line, "other threads may change what it reads, and this Python hides when they run")
     try:
-        with interrupts.held():
+        with interrupts.held(), collector.paused():
             if not is_slow:
                 count = switches.value
                 run = _run_passes(forward, intercept, keeps_vigil=False)

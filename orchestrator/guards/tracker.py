@@ -7,7 +7,6 @@ what other threads write is never taken for the forward's doing.
 
 import contextlib
 import copy
-import gc
 import logging
 import operator
 import sys
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import collector
 from ..compat import frames, purity
 from . import arguments, bytecode, natives, origins, places
 from .bytecode import Expression, Use
@@ -86,17 +86,15 @@ class Tracker:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        debugger, collecting = sys.gettrace(), gc.isenabled()
-        gc.disable()  # Its callbacks and finalizers would pass for the forward's own code.
-        try:
-            if self.vigil:
-                frames.allow_opcode_events()
-            sys.settrace(self._on_call_in_vigil if self.vigil else self._on_call)
-            yield
-        finally:
-            sys.settrace(debugger)
-            if collecting:
-                gc.enable()
+        debugger = sys.gettrace()
+        if self.vigil:
+            frames.allow_opcode_events()
+        with collector.paused():  # Its callbacks and finalizers would pass for the forward's own code.
+            try:
+                sys.settrace(self._on_call_in_vigil if self.vigil else self._on_call)
+                yield
+            finally:
+                sys.settrace(debugger)
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         follows = self._follows_lines.get(id(frame.f_code))
