@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ...compat import codegen
 from ...errors import CompileError
 from ...timing.log import logger
 from . import loops, toolchain
-from .routines import Routine, called_in, in_order_of_cost, with_calls, with_quick_exp
+from .routines import Routine, called_in, in_order_of_cost, tuned, with_calls
 
 _DECLARATION = re.compile(r'^(?:CACHE_TORCH_\w+\(\w+\);|extern "C" +void +\w+\([^)]*\);)', re.MULTILINE)
 _RUN = re.compile(r"^void AOTInductorModel::run_impl\(.*^} // AOTInductorModel::run_impl", re.MULTILINE | re.DOTALL)
@@ -88,7 +88,7 @@ def build(
     g++ starts on the kernels that there are while the last routine is being generated.
     """
     routines = in_order_of_cost(routine for piece in pieces for routine in called_in(piece.wrapper))
-    generated = [number for number, routine in enumerate(routines, len(pieces)) if routine.is_generated]
+    generated = {number: routine for number, routine in enumerate(routines, len(pieces)) if routine.is_generated}
     sources = [*pieces, *map(generate, routines[:-1])]
     headers = toolchain.headers_for_a_build(cache, cpu)
     is_long = sum(len(source.kernels) for source in sources) >= _WORTH_A_SOURCE
@@ -111,11 +111,12 @@ def _with_own_names(text: str, number: int) -> str:
     return _KERNEL_NAME.sub(rf"piece{number}_\g<0>", text)
 
 
-def _kernels(sources: Sequence[Source], first_number: int, generated_routines: Sequence[int]) -> str:
+def _kernels(sources: Sequence[Source], first_number: int, generated: Mapping[int, Routine]) -> str:
     texts = []
     for number, source in enumerate(sources, first_number):
-        tuned = with_quick_exp if number in generated_routines else loops.shared_only_if_long
-        texts.append(_with_own_names(tuned(source.kernels), number))
+        routine = generated.get(number)
+        text = tuned(routine, source.kernels) if routine else loops.shared_only_if_long(source.kernels)
+        texts.append(_with_own_names(text, number))
     return "\n".join(texts).replace(_PREFIX, "")
 
 

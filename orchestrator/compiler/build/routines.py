@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ..passes import attention, tiles
+from . import prefetch
 
 Routine = tiles.Routine | attention.Routine
 """A function that depends on no model, and is lowered once for all the calls of it."""
@@ -22,8 +23,11 @@ def in_order_of_cost(routines: Iterable[Routine]) -> list[Routine]:
     return sorted(dict.fromkeys(routines), key=lambda routine: isinstance(routine, attention.Routine))
 
 
-def with_quick_exp(kernels: str) -> str:
-    """For a routine's kernels. Torch's own attention uses this `exp` too: it is inlined, and right to six digits."""
+def tuned(routine: Routine, kernels: str) -> str:
+    """A generated routine's kernels, with what Inductor has no option for."""
+    if isinstance(routine, tiles.Routine):
+        return prefetch.with_hints(kernels)
+    # Torch's own attention uses this `exp` too: it is inlined, and right to six digits.
     return kernels.replace(".exp()", ".exp_u20()")
 
 
