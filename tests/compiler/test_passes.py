@@ -98,10 +98,9 @@ def test_products_of_any_shape_and_layout(dtype, tolerance, setting):
         (7, {16}),
         (17, {32}),
         (48, {32, 16}),
-        (49, {64}),
-        (65, {64, 0}),
-        (100, {64, 32, 0}),
-        (1000, {64, 32, 16}),
+        (49, {32}),
+        (65, {32, 0}),
+        (1000, {32, 16}),
     ],
 )
 def test_with_avx512_the_rows_choose_the_panels(rows, panels):

@@ -17,8 +17,6 @@ _MOST_POSITIONS = 400
 _TYPICAL_BATCH = 8
 """What a free batch size counts as."""
 _SMALLEST_WEIGHT = 2**16
-_LONGEST_TILED_PATCH = 2048
-"""A panel of longer patches outgrows the CPU's second cache, which costs ResNet-18 a tenth of its time."""
 _LARGEST_GENERATED_WINDOW = 9
 """Each place of a window adds to the time of a compile."""
 
@@ -89,8 +87,7 @@ def _by_patches(setting: Setting, image: Tensor, weight: Tensor, bias: Tensor | 
 
 def _product(setting: Setting, rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     if setting.has_wide_vectors or setting.puts_channels_last:
-        suits_tiles = setting.has_wide_vectors and len(matrix) <= _LONGEST_TILED_PATCH
-        product = products.in_tiles(setting, rows, matrix) if suits_tiles else None
+        product = products.in_tiles(setting, rows, matrix) if setting.has_wide_vectors else None
         if product is None:
             return onednn.product(rows, matrix, bias)
     else:

@@ -25,8 +25,8 @@ _DOTS = Way("by_dots", 6)
 """A panel of 16 rows takes about as long as this many rows by themselves."""
 _ROWS_FOR_PANELS = 256
 """From about here on a library is faster, unless the panels are wide and the weight stays in the cache."""
-_FEW_ROWS_WITH_AVX512 = (_DOTS, Way("by_panels", 16, 16), Way("by_panels", 48, 32))
-"""Wider panels take fewer loads for each product. Those of 16, 32 and 64 rows reach 75, 90 and 95% of the peak."""
+_WIDE_PANEL = 2 * _PANEL
+"""With AVX-512 it takes fewer loads for each product, and reaches 95% of the peak. A wider one gains nothing."""
 _WORTH_A_ROUTINE = 2**20
 """For one row and a smaller weight, as in a classifier's head, `tiles` would add seconds to a compile for little."""
 _SUMS = (12, 8)
@@ -109,10 +109,11 @@ def _ways(setting: Setting, x: Tensor, weight: Tensor) -> list[Way]:
         return [_DOTS, Way("by_panels", panel=_PANEL)]
     # Each panel reads the weight anew, which main memory does not allow for long.
     is_cached = weight.numel() <= _LARGEST_CACHED
-    if setting.has_wide_vectors and is_cached:
-        return [*_FEW_ROWS_WITH_AVX512, Way("by_panels", panel=4 * _PANEL)]
     if setting.has_wide_vectors:
-        return [*_FEW_ROWS_WITH_AVX512, Way("by_panels", _ROWS_FOR_PANELS, 4 * _PANEL), Way("by_onednn")]
+        few = [_DOTS, Way("by_panels", _PANEL, _PANEL)]
+        if is_cached:
+            return [*few, Way("by_panels", panel=_WIDE_PANEL)]
+        return [*few, Way("by_panels", _ROWS_FOR_PANELS, _WIDE_PANEL), Way("by_onednn")]
     if is_cached:
         return [_DOTS, Way("by_panels", _ROWS_FOR_PANELS, _PANEL), Way("whole")]
     return [_DOTS, Way("by_panels", 2 * _PANEL, _PANEL), Way("by_slices")]

@@ -21,9 +21,6 @@ from ...notation import name_of
 from ..graph import Input
 from . import onednn
 
-_MOST_SUMS = 16
-"""How many vectors of sums a tile may have, so that its operands fit the registers as well."""
-
 
 def by_dots(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
     """A vector runs along a row of x, and along one row from each slice of the weight."""
@@ -35,9 +32,7 @@ def by_dots(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
 def by_panels(x: Tensor, weight: Tensor, lanes: int) -> Tensor:
     """x is one panel. A vector holds several of its rows, and is multiplied by one number from each slice."""
     parts = inductor.stored(transposed(x)).t().split(lanes)
-    count, width, inner = weight.shape
-    joined = max(len(parts) * count // _MOST_SUMS, 1)
-    slices = weight.view(count // joined, joined * width, 1, inner).float().unbind()
+    slices = weight.unsqueeze(2).float().unbind()
     tiles = torch.cat([(part * each).sum(2) for part in parts for each in slices])
     return transposed(tiles.view(len(parts), -1, lanes)).flatten(0, 1)
 
