@@ -39,7 +39,7 @@ class Windows:
         if origin:
             self._origins |= {id(view): origin for view in flatten(result)}
 
-    def view_among(self, written: Sequence[Tensor], args: Sequence[Any]) -> Tensor | None:
+    def view_among(self, written: Sequence[Tensor], args: Sequence[object]) -> Tensor | None:
         """The one of these views that a call writes, if any."""
         from .tracer import Untraceable
 
