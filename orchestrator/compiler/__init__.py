@@ -4,12 +4,12 @@ This file imports no torch, so that the C++ toolchain can warm up while the rest
 """
 
 import contextlib
-import gc
 import os
 import threading
 from collections.abc import Iterator
 from importlib import import_module
 
+from .. import collector
 from .build.toolchain import warm_up
 
 __all__ = ["exclusive", "preload", "warm_up"]
@@ -27,14 +27,8 @@ def exclusive() -> Iterator[None]:
     """
     from ..compat import dynamo, templates
 
-    with _locks[-1], dynamo.validation_kept(), templates.read_as_utf8():
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if collecting:
-                gc.enable()
+    with _locks[-1], dynamo.validation_kept(), templates.read_as_utf8(), collector.paused():
+        yield
 
 
 def preload() -> None:

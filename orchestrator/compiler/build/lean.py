@@ -4,6 +4,7 @@ It reads Inductor's generated source, so it runs only on the releases that it ha
 """
 
 import functools
+import gc
 import json
 import os
 import re
@@ -100,7 +101,7 @@ def build(
         kernels = _kernels(sources[early:], early, generated)
         rest = [_written(work / "kernels.cpp", kernels), _written(work / "wrapper.cpp", wrapper)]
         with toolchain.compiling(rest, headers, cpu):
-            pass
+            gc.collect(1)  # The collector's first pass over all that lowering has made would otherwise come after g++.
     shutil.move(_linked([source.with_suffix(".o") for source in (*first, *rest)], work), path)
     if listing["nodes"]:  # The runner looks for this file beside the library.
         path.with_suffix(".json").write_text(json.dumps(listing), encoding="utf-8")
