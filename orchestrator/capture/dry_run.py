@@ -39,6 +39,8 @@ from .intercept import Interceptor
 if TYPE_CHECKING:
     from ..guards.vigil import Vigil
 
+_AskForTurn = Callable[[int], None]
+
 
 class Assignment(NamedTuple):
     """`self.buffer = new` in a forward."""
@@ -80,20 +82,22 @@ def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor], is_slow:
         with interrupts.held(), collector.paused():
             if not is_slow:
                 count = switches.value
-                run = _run_passes(forward, intercept, keeps_vigil=False)
+                run = _run_passes(forward, intercept, None)
                 if switches.value == count:
                     return run
-            return _run_passes(forward, intercept, keeps_vigil=True)
+            with gil.turn.at_least(0) as ask_for_turn:
+                return _run_passes(forward, intercept, ask_for_turn)
     except Halt as halt:
         raise Obstacle(halt.place or forward.line, halt.cause) from None
 
 
-def _run_passes(forward: Forward, intercept: Callable[[bool], Interceptor], keeps_vigil: bool) -> DryRun:
+def _run_passes(forward: Forward, intercept: Callable[[bool], Interceptor], ask_for_turn: _AskForTurn | None) -> DryRun:
+    """With `ask_for_turn`, each pass has a vigil."""
     after_writes = Baseline()
     with contextlib.ExitStack() as undo:
-        first = _one_pass(forward, lambda: intercept(False), keeps_vigil, undo)
+        first = _one_pass(forward, lambda: intercept(False), ask_for_turn, undo)
         if first.writes:
-            second = _one_pass(forward, lambda: intercept(True), keeps_vigil, undo)
+            second = _one_pass(forward, lambda: intercept(True), ask_for_turn, undo)
             own, again = first.interceptor, second.interceptor
             if second.writes or own.computation() != again.computation(own.constants):
                 name = (second.writes or first.writes)[0].name
@@ -103,7 +107,7 @@ def _run_passes(forward: Forward, intercept: Callable[[bool], Interceptor], keep
 
 
 def _one_pass(
-    forward: Forward, intercept: Callable[[], Interceptor], keeps_vigil: bool, undo: contextlib.ExitStack
+    forward: Forward, intercept: Callable[[], Interceptor], ask_for_turn: _AskForTurn | None, undo: contextlib.ExitStack
 ) -> DryRun:
     """What the forward has assigned stays until `undo` is closed."""
     with (
@@ -113,10 +117,12 @@ def _one_pass(
         torch.inference_mode(False),
         torch.set_grad_enabled(forward.mode != "inference"),
     ):
-        return _run_once(forward, intercept(), keeps_vigil, undo)
+        return _run_once(forward, intercept(), ask_for_turn, undo)
 
 
-def _run_once(forward: Forward, interceptor: Interceptor, keeps_vigil: bool, undo: contextlib.ExitStack) -> DryRun:
+def _run_once(
+    forward: Forward, interceptor: Interceptor, ask_for_turn: _AskForTurn | None, undo: contextlib.ExitStack
+) -> DryRun:
     """`origins.users_line` knows this frame by its name."""
     interceptor.reach = reach = Reach(forward.model, forward.call.shared())
     for found in reach.opaque.get(AN_ARGUMENT, {}).values():
@@ -130,10 +136,11 @@ def _run_once(forward: Forward, interceptor: Interceptor, keeps_vigil: bool, und
     barrier.copies = {identity: copier.values[at] for identity, at in copier.copies.items()}
     inputs = zip(interceptor.inputs, forward.call.inputs, strict=True)
     barrier.parameters = {id(stand_in) for stand_in, given in inputs if type(given) is nn.Parameter}
-    if keeps_vigil:
+    if ask_for_turn:
         from ..guards.vigil import Vigil
 
-        barrier.vigil, interceptor.copies_arguments = Vigil(reach, Forward.run.__code__, barrier.places_written), True
+        barrier.vigil = Vigil(reach, Forward.run.__code__, barrier.places_written, ask_for_turn)
+        interceptor.copies_arguments = True
     vigil, classes = barrier.vigil, [*map(type, boxes)]
     try:
         with barrier.following(), interceptor:

@@ -7,11 +7,21 @@ import ctypes
 import functools
 import sys
 
+from ..floors import Floor
+
 _WORD = 8
 # The GIL lies this near the start of the interpreter's state or, on Python 3.11, the runtime's. Both are much longer.
 _WORDS_SEARCHED = 2048
 UNKNOWN = ctypes.c_uint64()
 """Stands for the count on a Python that has none."""
+
+
+def _interval() -> int:
+    return round(sys.getswitchinterval() * 1e6)
+
+
+turn = Floor(_interval, lambda length: sys.setswitchinterval((length + 0.5) / 1e6))  # Python rounds it down.
+"""The microseconds for which a thread may keep the GIL while another waits."""
 
 
 @functools.cache
@@ -23,7 +33,7 @@ def switches() -> ctypes.c_uint64:
         start = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
     else:
         start = _address_from("PyInterpreterState_Get")
-    wanted = (ctypes.c_uint64 * 2)(round(sys.getswitchinterval() * 1e6), _address_from("PyThreadState_Get"))
+    wanted = (ctypes.c_uint64 * 2)(_interval(), _address_from("PyThreadState_Get"))
     offset = ctypes.string_at(start, _WORDS_SEARCHED * _WORD).find(bytes(wanted) + bytes(ctypes.c_int(1)))
     return UNKNOWN if offset < 0 else ctypes.c_uint64.from_address(start + offset + 3 * _WORD)
 

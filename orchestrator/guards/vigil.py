@@ -10,6 +10,7 @@ Most dry runs never lose the GIL, and need none of this.
 import abc
 import functools
 import itertools
+import time
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
@@ -22,17 +23,29 @@ from . import origins
 from .reach import NAMES_NOTED_LATE, Reach
 from .snapshot import ABSENT, Entry, Notes, Snapshot
 
-# A check counts only if the GIL stayed here all through it. A thread that has just taken the GIL keeps it for 5 ms.
+# A check counts only if the GIL stayed here all through it. A thread that has just taken the GIL keeps it for 5 ms,
+# which is what the check of a BERT of 24 layers takes. So a turn is made as long as a few checks, and more at each try.
 _TRIES = 20
+_CHECKS_IN_A_TURN = 3
+_LONGEST_TURN = 1.0
 
 
 class Vigil:
-    """`root` is the code that calls the forward. `written` gives the dicts and keys that the forward assigns itself."""
+    """`root` is the code that calls the forward. `written` gives the dicts and keys that the forward assigns itself.
 
-    def __init__(self, reach: Reach, root: CodeType, written: Callable[[], list[tuple[dict[Any, Any], Any]]]) -> None:
+    `ask_for_turn` is that of an open block of `gil.turn`.
+    """
+
+    def __init__(
+        self,
+        reach: Reach,
+        root: CodeType,
+        written: Callable[[], list[tuple[dict[Any, Any], Any]]],
+        ask_for_turn: Callable[[int], None],
+    ) -> None:
         self.has_failed = False
         """Whether it has seen a change, or could not rule one out."""
-        self._reach, self._root, self._written = reach, root, written
+        self._reach, self._root, self._written, self._ask_for_turn = reach, root, written, ask_for_turn
         self._switches = gil.switches()
         self._count = self._first_count = reach.switches_at_start
         self._early = Notes()  # What the reach notes only at the end, as it was before the forward could read it.
@@ -55,10 +68,10 @@ class Vigil:
         """A frame's trace function. Nothing that could lose the GIL may come between its end and the instruction."""
         if event == "opcode" and not self._own and self._switches.value == self._count:
             return
-        for _ in range(0 if self.has_failed else _TRIES):
+        for failures in range(0 if self.has_failed else _TRIES):
             count = self._switches.value
             self._note_early()
-            is_unchanged = count == self._count or self._is_unchanged()
+            is_unchanged = count == self._count or self._timed(self._is_unchanged, failures)
             own = [(table, key, table.get(key, ABSENT)) for table, key in self._written()]
             registrations = abc.get_cache_token()
             if count != self._count:
@@ -74,12 +87,20 @@ class Vigil:
         if self.has_failed or self._switches.value == self._first_count:
             return not self.has_failed and holds()
         early = Snapshot(self._early)
-        for _ in range(_TRIES):
+        for failures in range(_TRIES):
             count = self._switches.value
-            agree = early.is_as_noted() and holds()
+            agree = self._timed(lambda: early.is_as_noted() and holds(), failures)
             if self._switches.value == count:
                 return agree and (count == self._count or self._registrations == abc.get_cache_token())
         return False
+
+    def _timed(self, check: Callable[[], bool], failures: int) -> bool:
+        """Make the check, and see to it that the next has time to end."""
+        start = time.thread_time()
+        passes = check()
+        seconds = (time.thread_time() - start) * _CHECKS_IN_A_TURN * 1.5**failures
+        self._ask_for_turn(round(min(seconds, _LONGEST_TURN) * 1e6))
+        return passes
 
     def _note_early(self) -> None:
         reach, early = self._reach, self._early

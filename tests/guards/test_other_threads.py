@@ -5,6 +5,7 @@ import functools
 import logging
 import sys
 import threading
+import time
 import types
 
 import numpy as np
@@ -178,6 +179,29 @@ def test_a_thread_that_changes_nothing_in_reach_costs_no_replay(monkeypatch):
         assert (int(model.total), parts(fast)) == (3, {"": "compiled"})
     assert elsewhere
     assert len(made) == 2
+
+
+def test_a_model_whose_check_outlasts_a_turn_of_the_gil_is_still_bound(request):
+    """Here the turn is short, and elsewhere the model is large."""
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    model = around(lambda self, x: self.body(x), spare=nn.ModuleList(nn.Linear(1, 1) for _ in range(100)))
+    ended = threading.Event()
+
+    def serve():
+        while not ended.is_set():
+            time.sleep(0)
+
+    sys.setswitchinterval(50e-6)
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=serve)
+    thread.start()
+    try:
+        call = Call(["x"], (rows(),), {})
+        run = trace(Forward(model, call, torch.device("cpu")), call.shapes, []).run
+    finally:
+        ended.set()
+        thread.join()
+    assert run.baseline.is_sure
+    assert sys.getswitchinterval() == interval
 
 
 def test_a_python_that_hides_its_switches_runs_plainly_beside_other_threads(monkeypatch):
