@@ -28,7 +28,7 @@ def export(split: Split, destination: archive.File, weights: bool = True) -> Non
     engine = split.root.engine
     bindings = [binding for binding in engine.bindings() if _is_whole_inference(binding) and _is_current(binding)]
     # What was prepared on the meta device may have failed its check since, here or in another process.
-    bindings = [binding for binding in bindings if not _is_wrong(binding)]
+    bindings = [binding for binding in bindings if not _details(binding).is_wrong]
     if not bindings:
         for fallback in split.root.fallbacks.values():
             raise CompileError(f"an export needs one graph, but {fallback.reason}")
@@ -83,9 +83,10 @@ def _is_whole_inference(binding: Binding) -> bool:
     return binding.entry != "past hooks" and not executable.is_promise and not executable.details.gradients
 
 
-def _is_wrong(binding: Binding) -> bool:
+def _details(binding: Binding) -> Details:
+    """Only the cache knows of another process's check, and only this process knows of its own in a read-only cache."""
     details = binding.executable.details
-    return details.is_wrong or (details.awaits_check and Details.read(_entry(binding).details).is_wrong)
+    return Details.read(_entry(binding).details) if details.awaits_check else details
 
 
 def _entry(binding: Binding) -> Entry:
@@ -110,7 +111,7 @@ def _program(binding: Binding, entry: Entry, names: dict[int, str]) -> dict[str,
         raise UsageError(
             "an export can hold no call that takes an arbitrary object, or changes or returns a container that it takes"
         )
-    details = Details.read(entry.details)
+    details = _details(binding)
     if details.awaits_check:
         logger.warning("entry %s is exported, though no real call has checked it; call the model once", entry.key[:6])
     inputs = zip(binding.listing["inputs"], plan.shapes, strict=True)

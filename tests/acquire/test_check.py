@@ -393,6 +393,13 @@ class TestOneLibrary:
         monkeypatch.setitem(libraries, "backward", lambda given: (backward([*given]), given[-1].zero_())[0])
         assert checking.check(*arguments).problem.endswith("overwrites what its backward is given")
 
+    def test_a_shared_weight_that_another_process_trains_raises_no_alarm(self, arguments, monkeypatch):
+        shared = arguments[3].request.model[1].weight.detach()
+        libraries = arguments[0]._libraries
+        forward = libraries["forward"]
+        monkeypatch.setitem(libraries, "forward", lambda tensors: (shared.add_(0.01), forward(tensors))[1])
+        assert checking.check(*arguments).problem == ""
+
     def test_gradients_that_have_no_reference_do_not_pass(self, arguments, monkeypatch):
         monkeypatch.setattr(runs, "interpret", lambda *args: 1 / 0)
         assert checking.check(*arguments).problem.endswith("its gradients cannot be checked: division by zero")

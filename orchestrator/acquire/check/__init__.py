@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...compat import private
 from ...compiler.graph import Graph, modes_of
@@ -65,12 +66,28 @@ def check(
     try:
         if device.type == "cpu":  # CUDA does not survive a fork.
             with contextlib.suppress(child.Unusable):
-                return child.run(work)
+                return _in_a_child(work, call.run.interceptor.captured if call else [])
         return work(None)
     except child.Crashed as crash:
         return Finding("", problem=f"the library {crash}")
     except runs.OUT_OF_MEMORY:
         return Finding("skipped, for lack of memory")
+
+
+def _in_a_child(work: Callable[[child.Watch], Finding], weights: Sequence[Tensor]) -> Finding:
+    """Other processes may be training weights in shared memory, so a problem counts only if copies show it too.
+
+    The first try copies nothing, since torch also calls a large model shared if it is mapped from a file.
+    """
+    shared = [weight for weight in weights if weight.is_shared()]
+
+    def on_copies(watch: child.Watch) -> Finding:
+        for weight in shared:
+            weight.data = samples.copy_of(weight.detach())
+        return work(watch)
+
+    finding = child.run(work)
+    return child.run(on_copies) if finding.problem and shared else finding
 
 
 def _check(
