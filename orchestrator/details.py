@@ -90,6 +90,6 @@ class Details(NamedTuple):
     """The generation of IPU."""
 
     @classmethod
-    def read(cls, stored: Mapping[str, Any]) -> "Details":
+    def read(cls, stored: Mapping[str, Any]) -> Details:
         """A field that only a later release knows is left out, so that its entries can still be listed."""
         return cls(**{name: value for name, value in stored.items() if name in cls._fields})

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 class Example:
     """A model, and one call of it to compile for."""
 
-    model: "torch.nn.Module"
+    model: torch.nn.Module
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    optimizer: "torch.optim.Optimizer | None" = None
+    optimizer: torch.optim.Optimizer | None = None
     """Needed by mode "step", and unused by the others."""

@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
     """Finding the entry, checking it and opening it."""
 
     @classmethod
-    def of_parts(cls, outcomes: Sequence["Outcome"]) -> "Outcome":
+    def of_parts(cls, outcomes: Sequence[Outcome]) -> Outcome:
         """One for a split model: that of the first part which was not simply loaded, with the times of all."""
         first = min(outcomes, key=lambda outcome: ("pending", "compiled", "loaded").index(outcome.status))
         times = ("lock_wait", "lock_held", "compile_time", "load_time")
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
         return first._replace(**totals)
 
     @classmethod
-    def timed(cls, totals: Mapping[str, float], facts: Mapping[str, Any], key: str, path: str) -> "Outcome":
+    def timed(cls, totals: Mapping[str, float], facts: Mapping[str, Any], key: str, path: str) -> Outcome:
         """From a `Timer`'s totals, and the details of its `outcome` event."""
         compiled = facts["status"] == "compiled"
         return cls(

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @pytest.fixture(scope="session")
-def orchestrate_cache(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., "Cache"]:
+def orchestrate_cache(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Cache]:
     """Makes an empty cache, in the given folder or a new one, for a fixture that outlasts one test.
 
     Precompiled headers depend on no model and take seconds, so all the caches of a session share them.
@@ -36,7 +36,7 @@ def orchestrate_cache(tmp_path_factory: pytest.TempPathFactory) -> Callable[...,
 
 
 @pytest.fixture
-def orchestrate(orchestrate_cache: Callable[..., "Cache"], monkeypatch: pytest.MonkeyPatch) -> "Timeline":
+def orchestrate(orchestrate_cache: Callable[..., Cache], monkeypatch: pytest.MonkeyPatch) -> Timeline:
     """A fresh cache for this test and the processes that it starts, and the timeline of what happens in it."""
     from .timing.timeline import Timeline
 

@@ -130,7 +130,7 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match 
         facts["status"] = "missed"
         return _by_graph_key(lookup, timer, lambda made, run: background.promise(made, cache, reason))
 
-    def build_and_open(made: "Draft", run: DryRun) -> Executable:
+    def build_and_open(made: Draft, run: DryRun) -> Executable:
         opened: list[Executable] = []
         call = RealCall(request_of(run), run) if _has_values(run) else None
         entry = build(made, cache, timer, call, lambda entry: opened.append(_open(entry, request, timer)))
@@ -144,7 +144,7 @@ def _after_a_miss(lookup: Lookup, timer: Timer, facts: dict[str, Any]) -> Match 
     return once.in_turn(cache, lookup.remote, request.lock, timer, lookup.has_news, trace_and_build)
 
 
-def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[["Draft", DryRun], Executable | None]) -> Match | None:
+def _by_graph_key(lookup: Lookup, timer: Timer, make: Callable[[Draft, DryRun], Executable | None]) -> Match | None:
     """Trace, and take the executable of that graph, or else what `make` gives."""
     from .build import point
     from .draft import drafts

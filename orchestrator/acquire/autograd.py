@@ -15,9 +15,7 @@ if TYPE_CHECKING:
     from .executable import Executable, Recompute
 
 
-def differentiable_outputs(
-    executable: "Executable", tensors: list[Tensor], recompute: "Recompute | None"
-) -> list[Tensor]:
+def differentiable_outputs(executable: Executable, tensors: list[Tensor], recompute: Recompute | None) -> list[Tensor]:
     details = executable.details
     trainable = [tensors[at] for at, _ in details.gradients]
     outputs = [*_Differentiable.apply(executable, tensors, recompute, *trainable)]  # type: ignore[no-untyped-call]
@@ -43,7 +41,7 @@ def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, executable: "Executable", tensors: list[Tensor], recompute: "Recompute | None", *trainable: Tensor
+        ctx: Any, executable: Executable, tensors: list[Tensor], recompute: Recompute | None, *trainable: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.recompute, ctx.trainable = recompute, trainable
         details = executable.details
@@ -68,7 +66,7 @@ class _Differentiable(torch.autograd.Function):
         if not keeps_graph():  # A loss that is kept would otherwise keep the inputs of its call.
             ctx.recompute, ctx.trainable = None, ()
         details = ctx.executable.details
-        saved = [*map(with_strides, _saved_tensors(ctx), ctx.strides)]  # A hook may have packed them.
+        saved = [*map(with_strides, _saved_tensors(ctx), ctx.strides, strict=False)]  # A hook may have packed them.
         tangents, reached = [], set()
         for (at, (shape, dtype, device)), sources in zip(ctx.outputs.items(), details.reaches, strict=True):
             if (tangent := given[at]) is None:

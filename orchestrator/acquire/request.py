@@ -49,14 +49,14 @@ class Config(NamedTuple):
         target: str,
         options: dict[str, Any] | None,
         fullgraph: bool = True,
-    ) -> "Config":
+    ) -> Config:
         frees_axes: Any = "always" if dynamic is True else "never" if dynamic is False else "on change"
         dynamic = {} if dynamic is None or isinstance(dynamic, bool) else dynamic
         check_dynamic(dynamic)
         targets.split(target)
         try:
             options = json.loads(json.dumps(dict(options or {})))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise UsageError(f"options is {options!r}; expected Inductor's names with plain values") from None
         except RecursionError:
             raise UsageError("options is nested too deeply; expected Inductor's names with plain values") from None
@@ -69,7 +69,7 @@ class Config(NamedTuple):
 
 class Request(Forward):
     def __init__(
-        self, model: nn.Module, config: Config, call: Call, update: "Update | None" = None, entry: Entry = "call"
+        self, model: nn.Module, config: Config, call: Call, update: Update | None = None, entry: Entry = "call"
     ) -> None:
         modules = dict(model.named_modules(remove_duplicate=False))
         weights = dict(_weights(modules))
@@ -117,7 +117,7 @@ class Request(Forward):
     def _shapes(self, *dynamic: Dynamic) -> list[Shape]:
         return self.call.shapes if self.call.exact else self.call.free_shapes(*dynamic)
 
-    def forms(self, carried: Sequence[str], watches: bool) -> Iterator["Request"]:
+    def forms(self, carried: Sequence[str], watches: bool) -> Iterator[Request]:
         """This request with the loose arguments of `Changes.calls`. It keeps its recipe, and so its candidates."""
         for call in self.changes.calls(self.call, carried, watches):
             if call is self.call and not carried:

@@ -21,7 +21,7 @@ _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-c
 @overload
 def compile(model: nn.Module, **keywords: Any) -> CompiledModule: ...
 @overload
-def compile(model: Callable[..., Any], **keywords: Any) -> "CompiledFunction": ...
+def compile(model: Callable[..., Any], **keywords: Any) -> CompiledFunction: ...
 @overload
 def compile(**keywords: Any) -> Callable[[Any], Any]: ...
 def compile(  # type: ignore[misc]
@@ -61,7 +61,7 @@ def compile(  # type: ignore[misc]
     return functools.partial(_compiled, config=config) if model is None else _compiled(model, config)
 
 
-def _compiled(model: Any, config: Config) -> "CompiledModule | CompiledFunction":
+def _compiled(model: Any, config: Config) -> CompiledModule | CompiledFunction:
     if isinstance(model, nn.Module):
         return wrap(unwrap(model), config)
     if not callable(model) or isinstance(model, type):

@@ -131,7 +131,7 @@ class CompiledModule(CompiledForward, nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return wrap, (self._engine.model, self._engine.config)
 
-    def __copy__(self) -> "CompiledModule":
+    def __copy__(self) -> CompiledModule:
         return wrap(copy.copy(self._engine.model), self._engine.config)
 
     def __eq__(self, other: Any) -> Any:

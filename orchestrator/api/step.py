@@ -28,7 +28,7 @@ def compile_step(
     dynamic: Dynamic | bool | None = None,
     target: str = "native",
     options: dict[str, Any] | None = None,
-) -> "CompiledStep":
+) -> CompiledStep:
     """A function that takes the model's arguments, trains on them, and returns what the model returns.
 
     The loss is the model's output if that is a scalar, or else its `loss` field or last element. The optimizer is SGD,

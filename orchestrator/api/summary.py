@@ -51,7 +51,7 @@ def summary(model: nn.Module, /, *args: Any, depth: int | None = DEPTH, **kwargs
         kind = module.original_name if isinstance(module, ScriptModule) else type(module).__name__
         return measure(name, kind, _weights(module), inputs.get(name), outputs.get(name))
 
-    whole, *layers = map(layer, listed, listed.values())
+    whole, *layers = map(layer, listed, listed.values(), strict=True)
     return Summary(**vars(whole), layers=layers)
 
 

@@ -76,7 +76,7 @@ class Update:
             )
         return loss
 
-    def begin(self, weights: list[Tensor]) -> "Run":
+    def begin(self, weights: list[Tensor]) -> Run:
         if private.has_step_hooks(self.optimizer, weights):
             raise UsageError("compile_step cannot run hooks on gradients or the optimizer; use orchestrator.compile")
         groups = [self._groups[id(weight)] for weight in weights]
@@ -90,7 +90,7 @@ class Update:
         tensors = [self._sums.get(weight) if name == "sum" else state.get(name) for state, name, weight in places]
         if (
             len(tensors) != len(self._checked)
-            or not all(map(is_, tensors, self._checked))
+            or not all(map(is_, tensors, self._checked, strict=False))
             or not self._still_fit
             or not self._still_fit(*tensors)
         ):

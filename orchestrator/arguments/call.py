@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from ..compat import private
 from ..errors import Unsupported, UnsupportedMode, UsageError
 from . import layouts, loose, tree
 
-AnyBuilder = TypeVar("AnyBuilder", bound=tree.Builder)
 Dynamic = Mapping[str, Mapping[int, str]]
 Shape = list[int | str]
 """A size, or the expression of a free one, for each axis."""
@@ -102,7 +101,7 @@ class Call:
         self.orders = [None if exact else layouts.order_of(tensor) for tensor in self.inputs]
         """For each input, the order of its axes in memory."""
 
-    def loosened(self, roles: loose.Roles) -> "Call":
+    def loosened(self, roles: loose.Roles) -> Call:
         """This plain call, with those arguments loose that are there and can take their roles."""
         places = loose.places_of(self.arguments, roles)
         return Call(self.parameters, *self._given, self.exact, places) if places else self
@@ -117,11 +116,11 @@ class Call:
         return [[*tensor.shape] for tensor in self.inputs]
 
     def is_dense(self, inputs: Sequence[Tensor]) -> bool:
-        return all(map(layouts.is_dense, inputs, self.orders))
+        return all(map(layouts.is_dense, inputs, self.orders, strict=True))
 
     def laid_out(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The inputs as a library takes them."""
-        return [*inputs] if self.exact else [*map(layouts.made_dense, inputs, self.orders)]
+        return [*inputs] if self.exact else [*map(layouts.made_dense, inputs, self.orders, strict=True)]
 
     def signature(self, describe: Callable[[Tensor], str], values: bool = True) -> dict[str, str]:
         """What is at each path, but for sizes. A string appears as its fingerprint.
@@ -175,7 +174,7 @@ class Call:
         """Fresh arguments around other inputs."""
         return build_with(self.builder(tree.Builder, inputs), self.outline)
 
-    def builder(
+    def builder[AnyBuilder: tree.Builder](
         self, kind: Callable[..., AnyBuilder], inputs: Sequence[Tensor], stand_ins: Sequence[Any] = ()
     ) -> AnyBuilder:
         """One of that kind for these arguments. The loose ones are as given, unless there are `stand_ins` for them."""

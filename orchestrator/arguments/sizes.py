@@ -69,20 +69,20 @@ class _Node:
         """About the most that its magnitude can be."""
         self._assumptions = assumptions
 
-    def __getattr__(self, name: str) -> Callable[..., "_Node"]:
+    def __getattr__(self, name: str) -> Callable[..., _Node]:
         if name in _OPERATORS:
             return lambda other: self._combine(_OPERATORS[name], other)
         if name in _FUNCTIONS:
             return lambda *rest: self._apply(_FUNCTIONS[name], rest)
         raise AttributeError(name)
 
-    def _apply(self, function: str, rest: Sequence[Any]) -> "_Node":
+    def _apply(self, function: str, rest: Sequence[Any]) -> _Node:
         nodes = (self, *rest)
         result = self._make(f"{function}({', '.join(getattr(node, 'text', repr(node)) for node in nodes)})")
         result.bound = max(getattr(node, "bound", 0) for node in nodes)
         return result
 
-    def _combine(self, sign: str, other: "_Node") -> "_Node":
+    def _combine(self, sign: str, other: _Node) -> _Node:
         if sign in ("/", "//", "%") and "s" in other.text:  # Python raises at 0, where a library would not.
             self._assumptions.assume(f"({other.text}) {'!=' if other.value else '=='} 0")
         result = self._make(f"({self.text}) {sign} ({other.text})")
@@ -95,10 +95,10 @@ class _Node:
             self._assumptions.assume(f"abs({result.text}) < 2**63")
         return result
 
-    def _make(self, text: str) -> "_Node":
+    def _make(self, text: str) -> _Node:
         return _Node(text, self._assumptions)
 
-    def wrap_int(self, value: float) -> "_Node":
+    def wrap_int(self, value: float) -> _Node:
         return self._make(repr(value) if math.isfinite(value) else f"float('{value}')")
 
     def int_(self, *_: Any) -> Any:

@@ -53,7 +53,7 @@ class _Keys(tuple[Any, ...]):
     __hash__ = tuple.__hash__
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is _Keys and tuple.__eq__(self, other) and all(map(_are_alike, self, other))
+        return type(other) is _Keys and tuple.__eq__(self, other) and all(map(_are_alike, self, other, strict=False))
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -65,7 +65,7 @@ def _are_alike(first: Any, second: Any) -> bool:
     if first is second or kind is not type(second):
         return first is second
     if isinstance(first, tuple):
-        return all(map(_are_alike, first, second))
+        return all(map(_are_alike, first, second, strict=False))
     return kind in _CONSTANTS or (isinstance(first, (float, complex, np.generic)) and repr(first) == repr(second))
 
 

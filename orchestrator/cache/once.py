@@ -8,7 +8,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ..timing.log import Timer, logger
 from . import lock, upkeep
@@ -17,12 +17,10 @@ from .store import Cache, Entry, Removed, noticing_removal, seal_entry
 if TYPE_CHECKING:
     from .remote import Remote
 
-_T = TypeVar("_T")
 
-
-def in_turn(
-    cache: Cache, remote: "Remote | None", name: str, timer: Timer, has_news: Callable[[], bool], work: Callable[[], _T]
-) -> _T | None:
+def in_turn[T](
+    cache: Cache, remote: Remote | None, name: str, timer: Timer, has_news: Callable[[], bool], work: Callable[[], T]
+) -> T | None:
     """Do `work` under the lock and the lease `name`, and then trim the cache, sparing the entry `timer.key`.
 
     If `has_news` says that another process has published something meanwhile, this gives None instead. The caller
@@ -83,7 +81,7 @@ def _publish(
                 return entry
 
 
-def point(cache: Cache, remote: "Remote | None", bucket: str, entry: Entry, value: Any) -> None:
+def point(cache: Cache, remote: Remote | None, bucket: str, entry: Entry, value: Any) -> None:
     """Let lookups in `bucket` find the entry from now on, here and on the remote, if it could be published."""
     if not cache.holds(entry):
         return

@@ -18,7 +18,7 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from .. import settings
 from ..errors import CacheError, Damaged, UsageError
@@ -37,7 +37,6 @@ POINTER_PATH = f"(?:{DIGEST}/){{1,8}}{POINTER_NAME}"
 
 _ATTEMPTS = 5
 _BLOCK = 1 << 16  # A hit would spend longer on mapping a larger buffer than on hashing a library.
-_T = TypeVar("_T")
 
 
 class Removed(OSError):
@@ -74,7 +73,7 @@ class Pointer(NamedTuple):
     key: str
 
     @classmethod
-    def at(cls, path: Path) -> "Pointer":
+    def at(cls, path: Path) -> Pointer:
         target, key, _ = path.name.split(".")
         return cls(path, target, key)
 
@@ -124,7 +123,7 @@ def describe_entry(folder: Path) -> Entry:
         entry = Entry(folder=folder, **read_sealed(folder / ENTRY_FILE))
         # These become parts of paths, and the entry may have come from another machine.
         plain = re.fullmatch(TARGET, entry.target) and not any("/" in name for name in (entry.key, *entry.files.keys()))
-    except (AttributeError, TypeError, ValueError):
+    except AttributeError, TypeError, ValueError:
         plain = False
     if not (plain and isinstance(entry.details, dict) and isinstance(entry.compile_time, int | float)):
         raise Damaged(f"{folder / ENTRY_FILE} does not describe an entry")
@@ -365,14 +364,14 @@ def _read(path: Path) -> bytes:
     return _reading(Path.read_bytes, path)
 
 
-def _reading(read: Callable[[Path], _T], path: Path) -> _T:
+def _reading[T](read: Callable[[Path], T], path: Path) -> T:
     try:
         return _retry(lambda: read(path))
     except OSError as error:
         raise Damaged(f"{path} cannot be read: {error.strerror}") from error
 
 
-def _retry(action: Callable[[], _T]) -> _T:
+def _retry[T](action: Callable[[], T]) -> T:
     """Network file systems give a passing ESTALE, EBUSY or ENOENT, and upkeep removes folders that it finds empty."""
     for _ in range(_ATTEMPTS - 1):
         with contextlib.suppress(OSError):

@@ -183,7 +183,7 @@ def _record(cache: Cache, size: int, worthwhile: bool) -> None:
 def _read_usage(cache: Cache) -> list[int]:
     try:
         return [int(line) for line in cache.usage.read_bytes().split()]
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return []
 
 

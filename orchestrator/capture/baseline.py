@@ -23,11 +23,11 @@ class Baseline(NamedTuple):
     is_sure: bool = True
     """Whether the forward has read just this. Otherwise something changed meanwhile, and the run serves one call."""
 
-    def followed_by(self, later: "Baseline") -> "Baseline":
+    def followed_by(self, later: Baseline) -> Baseline:
         return Baseline([*self.snapshots, *later.snapshots], self.weights_fit, self.is_sure and later.is_sure)
 
 
-def baseline_of(run: "DryRun", first: "DryRun") -> Baseline:
+def baseline_of(run: DryRun, first: DryRun) -> Baseline:
     """`run` is a dry run's `first` pass or its second. The model must be as it was before that pass."""
     notes, assignments = run.reach.notes, first.assignments
     # A buffer that is held elsewhere too stays watched, since after this call the two will be different tensors.

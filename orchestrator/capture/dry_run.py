@@ -65,7 +65,7 @@ class DryRun(NamedTuple):
     """The constants that the forward assigns, such as a table that it builds on first use."""
     read_in_backward: Notes
     identities: Identities
-    vigil: "Vigil | None"
+    vigil: Vigil | None
     """It is kept only until the baseline is made."""
     baseline: Baseline = Baseline()
 

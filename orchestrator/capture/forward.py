@@ -22,7 +22,7 @@ either because that is what was called or because the hooks run plainly around i
 
 class Forward:
     def __init__(
-        self, model: nn.Module, call: Call, device: torch.device, update: "Update | None" = None, entry: Entry = "call"
+        self, model: nn.Module, call: Call, device: torch.device, update: Update | None = None, entry: Entry = "call"
     ) -> None:
         self.model, self.call = model, call
         self.device = device

@@ -99,7 +99,7 @@ class Recorder(Interceptor):
         """The steps that replay can follow, to the one that failed or to the first that is in doubt."""
         return Evidence([self._sure_steps], True)
 
-    def __enter__(self) -> "Recorder":
+    def __enter__(self) -> Recorder:
         self._tracer.start()
         super().__enter__()  # type: ignore[no-untyped-call]
         return self

@@ -62,7 +62,7 @@ class Recording(NamedTuple):
     """What the free sizes must meet."""
     passes: list[list[Step]]
     """The steps of the forward and, if it changed state, of a second call. None at all if replay cannot vouch."""
-    doubt: "str | Verdict | None"
+    doubt: str | Verdict | None
     """Why it cannot. A verdict means that the recording leads to no executable, and shows that there can be none."""
     wanted: list[Shape]
     """The shapes that `dynamic` asked for, which may be freer than `shapes`."""

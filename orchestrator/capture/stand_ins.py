@@ -91,7 +91,7 @@ class FreeFloat:
     def __neg__(self) -> Any:
         return self._compute(-1.0, "mul", is_reflected=False)
 
-    def __abs__(self) -> "FreeFloat":
+    def __abs__(self) -> FreeFloat:
         return FreeFloat(f"abs({self.text})", None if self.tensor is None else self.tensor.abs(), self._owner)
 
     def holds(self, condition: str) -> bool:

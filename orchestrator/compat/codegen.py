@@ -32,7 +32,7 @@ def obstacle() -> str | None:
     for name in (_COMPILE, _PARALLEL_DEPTH, _LAYOUT, _COMBINE, _SIDE_BY_SIDE):
         try:
             pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
+        except ImportError, AttributeError:
             return f"torch {releases.version()} has no {name.replace(':', '.')}"
     return None
 

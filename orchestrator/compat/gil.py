@@ -29,10 +29,7 @@ def switches() -> ctypes.c_uint64:
     """Its `value` is the present count. That follows the switch interval, the GIL's holder, and a flag."""
     if sys.implementation.name != "cpython" or object.__basicsize__ != 2 * _WORD or sys.maxsize < 1 << 32:
         return UNKNOWN
-    if sys.version_info < (3, 12):
-        start = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
-    else:
-        start = _address_from("PyInterpreterState_Get")
+    start = _address_from("PyInterpreterState_Get")
     wanted = (ctypes.c_uint64 * 2)(_interval(), _address_from("PyThreadState_Get"))
     offset = ctypes.string_at(start, _WORDS_SEARCHED * _WORD).find(bytes(wanted) + bytes(ctypes.c_int(1)))
     return UNKNOWN if offset < 0 else ctypes.c_uint64.from_address(start + offset + 3 * _WORD)

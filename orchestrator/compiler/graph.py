@@ -63,7 +63,7 @@ class Graph(NamedTuple):
     """Whether the user lets float32 products round more coarsely, on a CPU that can."""
 
     @classmethod
-    def from_json(cls, fields: list[Any]) -> "Graph":
+    def from_json(cls, fields: list[Any]) -> Graph:
         graph = cls(*fields)
         return graph._replace(
             inputs=[Input(*item) for item in graph.inputs], operations=[Operation(*item) for item in graph.operations]

@@ -126,7 +126,7 @@ def _schedule(
                 running += 1
             ready = wait([template.output, template.channel])
             heard = template.channel.recv() if template.channel in ready else None
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise _TemplateEnded from None
         if template.output in ready:
             observer.printed(decode(os.read(template.output, 1 << 16)))

@@ -108,7 +108,7 @@ class Binding:
             return True
         if self._keeps_orders and [*map(layouts.order_of, inputs)] != self._orders:
             return False
-        return not self._needs_layout or all(map(layouts.is_dense, inputs, self._orders))
+        return not self._needs_layout or all(map(layouts.is_dense, inputs, self._orders, strict=True))
 
     def may_catch_errors(self) -> bool:
         return any(map(bytecode.may_catch, self._codes))
@@ -125,7 +125,7 @@ class Binding:
             may_overlap = len(addresses) < len(inputs) or not addresses.isdisjoint(self._addresses) or plan.assignments
             if may_overlap and (obstacle := _obstacle(executable, [*inputs, *self.captured])):
                 raise obstacle
-        laid_out = inputs if self._exact else map(layouts.made_dense, inputs, self._orders)
+        laid_out = inputs if self._exact else map(layouts.made_dense, inputs, self._orders, strict=True)
         outputs = executable([*laid_out, *self.captured, *state, *executable.constants], recompute)
         if self._backward:
             for node in {output.grad_fn for output in outputs if output.grad_fn} - {each.grad_fn for each in inputs}:

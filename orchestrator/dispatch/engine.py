@@ -32,7 +32,7 @@ class Engine:
     """The engines of a split model's parts share their `holdings`."""
 
     def __init__(
-        self, model: nn.Module, config: Config, update: "Update | None" = None, holdings: Holdings | None = None
+        self, model: nn.Module, config: Config, update: Update | None = None, holdings: Holdings | None = None
     ) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"the model is a {type(model).__name__}; expected a torch.nn.Module")
@@ -71,7 +71,7 @@ class Engine:
     def find(self, kind: Any, leaves: tree.Leaves) -> Binding | None:
         try:
             exact = self._bindings.get((kind, (*map(Tensor.size, leaves.tensors),)))
-        except (RuntimeError, TypeError):  # Nested or symbolic tensors have no plain shape.
+        except RuntimeError, TypeError:  # Nested or symbolic tensors have no plain shape.
             return None
         for binding in exact or ():
             if binding.accepts(leaves):

@@ -77,5 +77,5 @@ def _after_a_fork() -> None:
             executable.is_kept = executable.is_promise  # The child then looks the entry up, or asks for it anew.
 
 
-_all_holdings: "weakref.WeakSet[Holdings]" = weakref.WeakSet()
+_all_holdings: weakref.WeakSet[Holdings] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_after_a_fork)

@@ -46,7 +46,7 @@ class Fallback:
 
 
 class Part:
-    def __init__(self, split: "Split", name: str, engine: Engine) -> None:
+    def __init__(self, split: Split, name: str, engine: Engine) -> None:
         self.name, self.engine = name, engine
         """The name is the module's in the model, and empty for the model itself."""
         self.fallbacks: dict[Any, Fallback] = {}

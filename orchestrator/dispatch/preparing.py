@@ -31,11 +31,11 @@ class _ChildCall(NamedTuple):
     has_gradients: bool
     autocast: dict[str, torch.dtype]
     """The dtype on each kind of device where it is on."""
-    inner: "list[_ChildCall]"
+    inner: list[_ChildCall]
     seconds: float
 
 
-def prepare_parts(split: "Split", fallback: Fallback, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
+def prepare_parts(split: Split, fallback: Fallback, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
     """Raises `CompileError` if the plain model fails, or no part of it can be compiled."""
     try:
         calls = _rehearse(split, args, kwargs)
@@ -49,7 +49,7 @@ def prepare_parts(split: "Split", fallback: Fallback, args: Sequence[Any], kwarg
     return Outcome.of_parts([*outcomes.values()])
 
 
-def _rehearse(split: "Split", args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[_ChildCall]:
+def _rehearse(split: Split, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[_ChildCall]:
     open_calls: list[list[_ChildCall]] = [[]]
 
     def noting(part: Part, entry: Entry) -> Callable[..., Any]:

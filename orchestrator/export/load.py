@@ -34,7 +34,7 @@ _LARGEST_LISTING = 1 << 28
 _MAX_BINDINGS = 1024
 
 
-def load(source: archive.File, *, weights: Weights | None = None) -> "LoadedModel":
+def load(source: archive.File, *, weights: Weights | None = None) -> LoadedModel:
     """Open what `export` wrote: a file, its directory or a buffer. An export runs native code, so trust its author.
 
     `weights` replaces those in the export, and is needed if it has none: a mapping, or a safetensors file or buffer.

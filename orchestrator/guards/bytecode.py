@@ -23,9 +23,9 @@ class Expression(NamedTuple):
     kind: Literal["variable", "global", "constant", "attribute", "item", "call", "new", "unknown"]
     name: Any = None
     """The name of a variable, global or attribute, a constant's value, or an item's key as an expression."""
-    of: "Expression | None" = None
+    of: Expression | None = None
     """What the attribute or item belongs to, or what is called."""
-    arguments: "tuple[Expression, ...]" = ()
+    arguments: tuple[Expression, ...] = ()
 
 
 class Use(NamedTuple):

@@ -216,7 +216,7 @@ def _kind(found: Any) -> str:
 
 def _equal(first: Any, second: Any) -> bool:
     if type(first) is type(second) is tuple:
-        return len(first) == len(second) and all(map(_equal, first, second))
+        return len(first) == len(second) and all(map(_equal, first, second, strict=True))
     return first is second or (type(first) in ATOMS and repr(first) == repr(second))
 
 

@@ -134,7 +134,7 @@ class Notes:
         """It grows with each note."""
         return sum(map(len, vars(self).values()))
 
-    def midway(self, assigned: list[Entry]) -> "Notes":
+    def midway(self, assigned: list[Entry]) -> Notes:
         """Those that hold while the forward runs, once it has `assigned` these entries."""
         notes = copy.copy(self)
         notes.settings, notes.classes, notes.slots = [], {}, {**self.slots}
@@ -187,10 +187,10 @@ class Snapshot:
                 (frames.HAS_DICT_VERSIONS or self._dicts.have_same_entries())
                 and (not self._fields_without_words or _are_as_noted(self._fields_without_words))
                 and [*map(len, self._sequences)] == self._lengths
-                and all(map(is_, chain(*self._sequences, map(call, self._polls)), self._values))
+                and all(map(is_, chain(*self._sequences, map(call, self._polls)), self._values, strict=False))
                 and [*map(call, self._readers)] == self._readings
             )
-        except (AttributeError, RuntimeError, ValueError):  # A field was deleted, or another thread resized a dict.
+        except AttributeError, RuntimeError, ValueError:  # A field was deleted, or another thread resized a dict.
             return False
 
     def _check_anew(self, read: Callable[[], Any], words: Any) -> bool:
@@ -199,8 +199,10 @@ class Snapshot:
             self._dicts.have_same_lengths()
             and (not frames.HAS_DICT_VERSIONS or self._dicts.have_same_entries())
             and _are_as_noted(self._fields)
-            and all(all(map(is_, _read_alike(owners, fields), old)) for owners, fields, old in self._alike)
-            and all(all(map(is_, OrderedDict.__iter__(table), keys)) for table, keys in self._orders)
+            and all(
+                all(map(is_, _read_alike(owners, fields), old, strict=False)) for owners, fields, old in self._alike
+            )
+            and all(all(map(is_, OrderedDict.__iter__(table), keys, strict=False)) for table, keys in self._orders)
         )
         # Otherwise another thread has written meanwhile, and the words may stand for what was not looked at.
         if holds and read() == words and self._are_as_expected(words):
@@ -240,10 +242,15 @@ class Snapshot:
         """If not, this only keeps the old ones in memory. Other changes, such as `train()`, are often undone."""
         return all(table.get(name) is value for table, old in self._weights for name, value in old.items())
 
-    def can_stand_for(self, other: "Snapshot") -> bool:
+    def can_stand_for(self, other: Snapshot) -> bool:
         """Whether this checks what `other` does, so that the calls of many shapes can share one."""
         (my_places, mine), (their_places, theirs) = self._listing(), other._listing()
-        return my_places == their_places and len(mine) == len(theirs) and all(map(is_, mine, theirs)) and self.holds()
+        return (
+            my_places == their_places
+            and len(mine) == len(theirs)
+            and all(map(is_, mine, theirs, strict=True))
+            and self.holds()
+        )
 
     def _listing(self) -> tuple[Any, list[Any]]:
         """What must be equal in two snapshots that check the same, and what must be identical."""
@@ -295,8 +302,11 @@ class _Dicts:
         """A copy of a list touches its objects in so tight a loop that the CPU fetches many at once."""
         filled, views, getters = self._ways_to_values
         filled.copy()  # The views lead to these.
-        present = chain(chain.from_iterable(views.copy()), map(call, getters, self.names))
-        return all(map(is_, present, self.values.copy())) and [*map(list, self._classes)] == self._class_names
+        present = chain(chain.from_iterable(views.copy()), map(call, getters, self.names, strict=False))
+        return (
+            all(map(is_, present, self.values.copy(), strict=False))
+            and [*map(list, self._classes)] == self._class_names
+        )
 
 
 def _read_alike(owners: list[Any], fields: tuple[str, ...]) -> Iterator[Any]:
@@ -332,5 +342,5 @@ def views(container: Any) -> tuple[Collection[Any], ...]:
 def read_field(owner: Any, field: str) -> Any:
     try:
         return getattr(owner, field)
-    except (AttributeError, ValueError):  # An unset slot or an empty cell.
+    except AttributeError, ValueError:  # An unset slot or an empty cell.
         return ABSENT

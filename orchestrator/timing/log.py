@@ -65,7 +65,7 @@ class Event(NamedTuple):
 class Timer:
     """Times the phases of one acquisition, and logs each."""
 
-    def __init__(self, cache: "Cache", job: str | None = None) -> None:
+    def __init__(self, cache: Cache, job: str | None = None) -> None:
         self.key: str | None = None
         self.totals: dict[str, float] = defaultdict(float)
         self._cache = cache
@@ -105,7 +105,7 @@ def this_process() -> str:
     return f"{HOST} process {os.getpid()}"
 
 
-def write(cache: "Cache", event: Event) -> None:
+def write(cache: Cache, event: Event) -> None:
     """Append `event` to this process's file. A cache that cannot be written loses the line and nothing else."""
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug("%s", event.text(), extra={"event": event})

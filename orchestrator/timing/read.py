@@ -20,7 +20,7 @@ def events_in(path: Path) -> Iterator[Event]:
         for line in lines:
             try:
                 yield Event._make(msgspec.structs.astuple(_decode(line)))
-            except (msgspec.DecodeError, UnicodeDecodeError):
+            except msgspec.DecodeError, UnicodeDecodeError:
                 continue
 
 

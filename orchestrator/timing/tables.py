@@ -17,7 +17,7 @@ class Table(NamedTuple):
             [cell if cell.isprintable() else repr(cell)[1:-1] for cell in row] for row in (self.columns, *self.rows)
         ]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        aligned = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        aligned = ("  ".join(map(str.ljust, line, widths, strict=False)).rstrip() for line in lines)
         return "\n".join(filter(None, (self.title, *aligned)))
 
 

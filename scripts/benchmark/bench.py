@@ -105,12 +105,10 @@ class Machine:
         jobs: Any = _result(self._python("orchestrator", "compile", "--json", *flags), whole=True)["jobs"]
         return time.perf_counter() - start, [job["status"] for job in jobs]
 
-    def _start(self, function: str, arguments: dict[str, Any], cwd: Path | None = None) -> "subprocess.Popen[str]":
+    def _start(self, function: str, arguments: dict[str, Any], cwd: Path | None = None) -> subprocess.Popen[str]:
         return self._python("scripts.benchmark.trial", function, json.dumps(arguments), cwd=cwd)
 
-    def _python(
-        self, *arguments: str, cwd: Path | None = None, launcher: Sequence[str] = ()
-    ) -> "subprocess.Popen[str]":
+    def _python(self, *arguments: str, cwd: Path | None = None, launcher: Sequence[str] = ()) -> subprocess.Popen[str]:
         pipe, line = subprocess.PIPE, [*launcher, sys.executable, "-m", *arguments]
         return subprocess.Popen(
             line, cwd=cwd or self.folder, env=self.environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True
@@ -125,7 +123,7 @@ def medians(results: Sequence[Result]) -> Result:
     return {name: statistics.median(result[name] for result in results) for name in results[0]}
 
 
-def _result(process: "subprocess.Popen[str]", whole: bool = False) -> Result:
+def _result(process: subprocess.Popen[str], whole: bool = False) -> Result:
     output, errors = process.communicate()
     if process.returncode:
         raise TrialFailed(f"{process.args!r} failed:\n{errors[-3000:]}")

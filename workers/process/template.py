@@ -129,7 +129,7 @@ class _Template:
     def _hear(self, worker: _Worker) -> None:
         try:
             message = worker.channel.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self._finish(worker)
             return
         if isinstance(message, libraries.Import):

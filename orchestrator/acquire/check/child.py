@@ -15,9 +15,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
-_T = TypeVar("_T")
 Watch = Callable[[], contextlib.AbstractContextManager[object]]
 """The work calls the library inside `watch()`, so that a crash or an endless loop can be blamed on it."""
 
@@ -36,7 +35,7 @@ class Crashed(Exception):
     """The child died after it had called the library. The message goes on from "the library"."""
 
 
-def run(work: Callable[[Watch], _T]) -> _T:
+def run[T](work: Callable[[Watch], T]) -> T:
     reader, writer = os.pipe()
     parent = os.getpid()
     with os.fdopen(reader, "rb", buffering=0) as pipe:
@@ -58,7 +57,7 @@ def run(work: Callable[[Watch], _T]) -> _T:
         finally:
             status = _wait(child)
     if answer := message.lstrip(_LIBRARY_CALLED):
-        result: _T | Exception = pickle.loads(answer)
+        result: T | Exception = pickle.loads(answer)
         if isinstance(result, Exception):
             raise result
         return result

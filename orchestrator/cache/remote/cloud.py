@@ -105,7 +105,7 @@ class Bucket:
             if patience not in self._clients:
                 self._clients[patience] = self._connect(patience, self._options)
             yield self._clients[patience]
-        except (KeyboardInterrupt, SystemExit):
+        except KeyboardInterrupt, SystemExit:
             raise
         except BaseException as error:  # A malformed variable makes obstore panic, which is no `Exception`.
             fault = self._without_secrets(error)

@@ -32,7 +32,7 @@ class BucketInAnotherProcess:
                 server.stdin.flush()
                 answer = pickle.load(server.stdout)
                 self._server = server
-            except (EOFError, pickle.UnpicklingError):
+            except EOFError, pickle.UnpicklingError:
                 raise OSError("the process that speaks to it has ended") from None
             finally:
                 if not self._server:

@@ -6,7 +6,6 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from ...timing.log import logger
 from ..blobs import Blobs, Busy, TooLarge
@@ -23,7 +22,6 @@ _FIRST_REST = 1.0
 """Seconds until the first look at a failed remote. This doubles up to `_PAUSE`."""
 
 _random = random.SystemRandom()  # The user may have seeded `random`, and alike on every machine.
-_T = TypeVar("_T")
 
 
 class Paused(OSError):
@@ -81,7 +79,7 @@ class Link:
         if self._watcher and self._watcher.is_alive():
             self._watcher.join()
 
-    def _ask(self, call: Callable[[], _T], write: bool) -> _T:
+    def _ask[T](self, call: Callable[[], T], write: bool) -> T:
         if self.is_paused() or (write and self._refuses_writes()):
             raise Paused
         try:
@@ -130,7 +128,7 @@ class Link:
                 return
 
 
-def _backing_off(call: Callable[[], _T]) -> _T:
+def _backing_off[T](call: Callable[[], T]) -> T:
     deadline, delay = time.monotonic() + _PERSISTENCE, _FIRST_DELAY
     while time.monotonic() < deadline:
         with contextlib.suppress(Busy):

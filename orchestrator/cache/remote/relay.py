@@ -80,5 +80,5 @@ def _receive(line: socket.socket) -> Any:
     try:
         with line.makefile("rb") as stream:
             return pickle.load(stream)
-    except (EOFError, pickle.UnpicklingError):
+    except EOFError, pickle.UnpicklingError:
         raise ConnectionError("the relay was cut off") from None

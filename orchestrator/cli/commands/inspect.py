@@ -91,7 +91,7 @@ def _read(name: str, cache_dir: Path | None, depth: int) -> _Stored:
             return _entry(folder, depth)
         (file,) = path.iterdir() if path.is_dir() else (path,)  # An export to a directory is the one file in it.
         return _export(file, depth)
-    except (zipfile.BadZipFile, IsADirectoryError, AttributeError, KeyError, TypeError, ValueError):
+    except zipfile.BadZipFile, IsADirectoryError, AttributeError, KeyError, TypeError, ValueError:
         raise CacheError(f"{path} is no whole export or cache entry; a factory is named as file.py:function") from None
 
 

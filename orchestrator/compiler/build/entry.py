@@ -62,7 +62,7 @@ def _build(graph: Graph, hints: Sequence[int], site: Site, folder: Path, may_rew
                 indices = {description.name: index for index, description in enumerate(graph.inputs)}
                 storages = [indices.get(name, name) for name in graph.storages]
                 add("forward", whole, [*map(symbols.tensor, graph.inputs)], storages)
-    except (Error, OSError):
+    except Error, OSError:
         raise
     except Exception as error:
         raise CompileError(f"Inductor cannot build the model: {type(error).__name__}: {error}") from error

@@ -42,7 +42,7 @@ _ROOM_FOR_HEADERS = 300_000_000
 
 _BUILDS_BEFORE_PRECOMPILING = 5
 
-_warming: dict[tuple[int, Path], "subprocess.Popen[str]"] = {}
+_warming: dict[tuple[int, Path], subprocess.Popen[str]] = {}
 
 
 def compiler() -> str:
@@ -73,7 +73,7 @@ def command(unit: str, cpu: str) -> list[str]:
     return [compiler(), *_COMMON, *UNITS[unit], f"-march={cpu}", *_VECTOR_MACROS.get(cpu, ()), *include]
 
 
-def start(arguments: Sequence[object]) -> "subprocess.Popen[str]":
+def start(arguments: Sequence[object]) -> subprocess.Popen[str]:
     pipe = subprocess.PIPE
     line = ["/bin/sh", "-c", _LIFELINE, "sh", *map(str, arguments)]
     return subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, process_group=0, errors="replace")

@@ -31,7 +31,7 @@ class Setting(NamedTuple):
         return bool(self.lanes) and not self.has_gradients and (self.has_wide_vectors or self.has_grouped_convolutions)
 
     @classmethod
-    def of(cls, graph: Graph, target: str, is_lean: bool) -> "Setting":
+    def of(cls, graph: Graph, target: str, is_lean: bool) -> Setting:
         takes_tokens = any(item.shape[1:] == [1] and item.dtype == "int64" for item in graph.inputs)
         has_gradients = "tangents" in graph.extras
         lanes = LANES.get(target, 0) if is_lean else 0

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def inlined(tracer: "Tracer") -> Iterator[None]:
+def inlined(tracer: Tracer) -> Iterator[None]:
     @contextlib.contextmanager
     def region() -> Iterator[None]:
         if torch.is_grad_enabled():

@@ -24,7 +24,7 @@ _BATCH_NORMS = (
 )
 
 
-def emit_faithfully(tracer: "Tracer", operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def emit_faithfully(tracer: Tracer, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     faults, family = tracer.faults, operator.overloadpacket
     if family is aten._assert_async:
         return faults.require(args[0], args[1] if args[1:] else "an assertion failed", is_read=False)
@@ -78,7 +78,7 @@ def written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
     ]
 
 
-def _hardtanh_gradient(tracer: "Tracer", gradient: Tensor, values: Tensor, *limits: float) -> Any:
+def _hardtanh_gradient(tracer: Tracer, gradient: Tensor, values: Tensor, *limits: float) -> Any:
     """ATen cannot be passed an infinite limit, and generated code lets the gradient through each NaN.
 
     ATen's kernel does that only in some places, so it is called as well, on values that are either 0 or NaN.
@@ -87,7 +87,7 @@ def _hardtanh_gradient(tracer: "Tracer", gradient: Tensor, values: Tensor, *limi
     return tracer.emit(aten.hardtanh_backward.default, within, tracer.emit(aten.clamp.default, values, 0, 0), -1, 1)
 
 
-def _laid_out_like_a_batch_norm(tracer: "Tracer", result: Tensor, given: Tensor) -> Any:
+def _laid_out_like_a_batch_norm(tracer: Tracer, result: Tensor, given: Tensor) -> Any:
     """ATen's result is contiguous or channels-last, so it can be viewed. A fake one keeps any order of the axes."""
     memory_format = tracing.suggest_memory_format(given)
     if inductor.is_known_contiguous(result, memory_format):

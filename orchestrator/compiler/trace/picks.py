@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Picks:
-    def __init__(self, tracer: "Tracer") -> None:
+    def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._frozen: list[Tensor] = []
 

@@ -26,7 +26,7 @@ _SCALING = {
 _ADDING = (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub)
 
 
-def scaled_in_float32(tracer: "Tracer", operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def scaled_in_float32(tracer: Tracer, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """As eager does `x / n` in 16 bits, where n itself may be too large for them. None for any other operation."""
     family = operator.overloadpacket
     if family not in _SCALING or kwargs or not isinstance(args[0], Tensor) or args[0].dtype not in _16_BITS:
@@ -44,7 +44,7 @@ def scaled_in_float32(tracer: "Tracer", operator: Any, args: list[Any], kwargs: 
     return tracer.emit(aten._to_copy.default, wide, dtype=tensor.dtype)
 
 
-def round_those_that_are_added(tracer: "Tracer", operator: Any, args: list[Any]) -> None:
+def round_those_that_are_added(tracer: Tracer, operator: Any, args: list[Any]) -> None:
     """On the CPU, eager rounds the number in `x - 1.7` to x's 16 bits first, so that the difference can be just 0."""
     if operator.overloadpacket not in _ADDING or not isinstance(args[0], Tensor) or type(args[1]) not in (int, float):
         return

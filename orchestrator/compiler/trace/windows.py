@@ -27,7 +27,7 @@ class _Origin(NamedTuple):
 
 
 class Windows:
-    def __init__(self, tracer: "Tracer") -> None:
+    def __init__(self, tracer: Tracer) -> None:
         self._emit = tracer.emit
         self._origins: dict[int, _Origin] = {}
 

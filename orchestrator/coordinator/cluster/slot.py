@@ -43,7 +43,7 @@ class Report(NamedTuple):
     """The timing log's files, by name."""
 
 
-_slots: dict[tuple[str, str], "_Slot"] = {}
+_slots: dict[tuple[str, str], _Slot] = {}
 
 
 def attempt(number: int, work: Work, run: Run) -> Report:
