@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 def differentiable_outputs(executable: Executable, tensors: list[Tensor], recompute: Recompute | None) -> list[Tensor]:
     details = executable.details
     trainable = [tensors[at] for at, _ in details.gradients]
-    outputs = [*_Differentiable.apply(executable, tensors, recompute, *trainable)]  # type: ignore[no-untyped-call]
+    outputs = [*_Differentiable.apply(executable, tensors, recompute, *trainable)]
     earlier: list[Tensor] = []
     for at in (*details.inner, *(at for at in details.differentiable if at not in details.inner)):
         if earlier:
-            outputs[at] = _ComputedFrom.apply(outputs[at], *earlier)  # type: ignore[no-untyped-call]
+            outputs[at] = _ComputedFrom.apply(outputs[at], *earlier)
         if at in details.inner:
             earlier.append(outputs[at])
     return outputs

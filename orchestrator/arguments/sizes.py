@@ -127,4 +127,5 @@ class _Node:
 
 
 def _wrap(node: _Node) -> Any:
-    return (torch.SymInt if node.is_int() else torch.SymFloat if node.is_float() else torch.SymBool)(node)
+    kind: Any = torch.SymInt if node.is_int() else torch.SymFloat if node.is_float() else torch.SymBool
+    return kind(node)

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,8 @@ from orchestrator.timing.timeline import Timeline
 from scripts import loopback
 from scripts.processes import command_line, send
 from scripts.seaweed import free_ports
+
+pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray has no build for this Python")
 
 COMMAND = "from orchestrator.cli import main; main()"
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
@@ -366,7 +369,6 @@ SERVE = """
 
 @pytest.mark.usefixtures("s3")
 def test_serve_replicas_that_scale_from_one_to_three_share_one_compile(fleet):
-    pytest.importorskip("ray.serve")
     output = run(SERVE, EXAMPLES / "serve", *free_ports(1), **fleet.environment)
     assert '["compiled", "loaded", "loaded"]' in output
     caches = [Cache(node.cache_dir) for node in fleet.cluster.nodes]

@@ -166,7 +166,7 @@ def _script(job: Job) -> Iterator[_Ask]:
 
 def _environment() -> dict[str, str]:
     """Ours, less this interpreter's libraries. The SDK's own folders come through PYTHONPATH too, so the rest stays."""
-    version = Path(sysconfig.get_path("stdlib")).name  # As in lib/python3.11/site-packages, whoever added that.
+    version = Path(sysconfig.get_path("stdlib")).name  # As in lib/python3.14/site-packages, whoever added that.
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     kept = [path for path in paths if version not in Path(path).parts and path not in site.getsitepackages()]
     return os.environ | {"PYTHONPATH": os.pathsep.join(kept), "PYTHONHASHSEED": "0"}

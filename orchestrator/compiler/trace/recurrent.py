@@ -28,7 +28,7 @@ def layer_by_layer(function: Any, args: Sequence[Any]) -> tuple[Tensor, ...]:
             steps = torch.dropout(steps, dropout, True)
         own = weights[index * each : (index + 1) * each]
         if is_opaque:
-            steps, *last = Layer.apply((function.__name__, has_biases, bidirectional), steps, *first, *own)  # type: ignore[no-untyped-call]
+            steps, *last = Layer.apply((function.__name__, has_biases, bidirectional), steps, *first, *own)
         else:
             state = first if function is torch.lstm else first[0]
             steps, *last = function(steps, state, own, has_biases, 1, 0.0, is_training, bidirectional, False)
