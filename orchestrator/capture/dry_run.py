@@ -11,6 +11,7 @@ happens, and the dry run then raises `Obstacle`.
 import contextlib
 import contextvars
 import enum
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -24,10 +25,10 @@ from .. import collector
 from ..arguments import tree
 from ..arguments.call import build_with
 from ..arguments.identities import Copier, Identities
-from ..compat import attention, compiling, encoders, gil, private, purity
+from ..compat import attention, compiling, encoders, gil, instructions, private, purity
 from ..errors import Obstacle
 from ..guards import natives
-from ..guards.effects import Barrier, Halt, Write
+from ..guards.effects import Barrier, Halt, Stop, Write
 from ..guards.reach import AN_ARGUMENT, Reach
 from ..guards.snapshot import ABSENT, Notes
 from . import interrupts
@@ -70,11 +71,29 @@ class DryRun(NamedTuple):
     baseline: Baseline = Baseline()
 
 
+class _BeginAgain(Stop):
+    """What halted a dry run has been put right."""
+
+
+def begun_again_as_needed[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """For each caller of `dry_run`, so that none keeps anything of a run that stopped to make a lazy import."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        while True:
+            with contextlib.suppress(_BeginAgain):
+                return function(*args, **kwargs)
+
+    return call
+
+
 def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor], is_slow: bool = False) -> DryRun:
     """`intercept(is_second)` makes the interceptor for the first pass and, if that assigned anything, for a second.
 
     If another thread has run meanwhile, all is done again with a `Vigil`. A run that `is_slow` has one from the start.
     """
+    if not instructions.are_known():
+        raise Obstacle(forward.line, "this release of Orchestrate cannot follow the instructions of this Python")
     switches = gil.switches()
     if switches is gil.UNKNOWN and threading.active_count() > 1:
         raise Obstacle(forward.line, "other threads may change what it reads, and this Python hides when they run")
@@ -88,6 +107,8 @@ def dry_run(forward: Forward, intercept: Callable[[bool], Interceptor], is_slow:
             with gil.turn.at_least(0) as ask_for_turn:
                 return _run_passes(forward, intercept, ask_for_turn)
     except Halt as halt:
+        if halt.remedy():
+            raise _BeginAgain from None
         raise Obstacle(halt.place or forward.line, halt.cause) from None
 
 

@@ -78,6 +78,7 @@ _READS |= {
     "sym_int",
 }
 _READS |= {"sym_not", "sym_ite", "_record_function_enter_new", "_record_function_exit", *SIZE_READS, *LAYOUT_READS}
+_COPY_AN_ARRAY = ("tensor", "new_tensor", "__getitem__")
 _BY_REPR = {type(None), bool, int, float, complex, range, type(...), torch.dtype, torch.layout, torch.memory_format}
 
 # Python turns a comparison round if its right side is of a subclass, as a fake tensor is and a placeholder is not. So a
@@ -113,7 +114,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         self.reach: Reach
         """What the model and its code held before. The dry run sets it."""
         self.copies_arguments = False
-        """Whether a call's lists are read only once, since another thread may be changing them. The dry run sets it."""
+        """Whether a call's lists and arrays are read once, as another thread may change them. The dry run sets it."""
         self.constants: list[Tensor] = []
         self.reads_layout = False
         self.doubt: str | None = None
@@ -125,6 +126,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         self._tensors: dict[str, Tensor] = {}
         self._counts = {"c": 0, "t": 0}
         self._sizes: list[Any] = []
+        self._contents: dict[int, bytes] = {}  # By id, what the arrays in the last step's text held.
         self._attention_switches = [(read, read()) for read in purity.ATTENTION_SWITCHES]
         self._has_attended = False
         self._bodies: set[int] = set()
@@ -137,7 +139,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         function = identify(func)
         kwargs = kwargs or {}
         if self.copies_arguments:
-            args, kwargs = replace((args, kwargs), (), id)
+            args, kwargs = replace((args, kwargs), np.ndarray, lambda array: self._for_torch(function, array))
         if self.stand_ins:
             from . import numbers
 
@@ -147,6 +149,15 @@ class Interceptor(torch.overrides.TorchFunctionMode):
                     return result
             args, kwargs = numbers.fixed((args, kwargs))
         return self._answer_call(function, func, args, kwargs)
+
+    def _for_torch(self, function: Function, array: np.ndarray) -> np.ndarray:
+        """Torch would read the model's array without the GIL, so it gets a copy wherever that changes nothing."""
+        if not self.reach.shares_memory_with(array):
+            return array
+        if function.short_name in _COPY_AN_ARRAY and type(array) is np.ndarray and array.flags.c_contiguous:
+            return _array_like(array, array.tobytes())
+        self.reach.has_lent_an_array = True
+        return array
 
     def _make(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         from .numbers import fixed
@@ -323,13 +334,18 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         return f"{name}<{' '.join(notes)}>"
 
     def _text(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-        self._sizes = []
+        self._sizes, self._contents = [], {}
         words = [*map(self._describe, args)]
         if kwargs:
             words += [f"{keyword}={self._describe(value)}" for keyword, value in kwargs.items()]
         if names_another_gpu(self.forward.device, name, args, kwargs, self.reach.notes):
             words.append("on another GPU")
         return f"{name}({', '.join(words)}){modes_text(name)}"
+
+    def _as_described(self, array: np.ndarray) -> np.ndarray:
+        """The graph must hold what the step's text says, even if another thread has written to the array since."""
+        held = self._contents.get(id(array))
+        return array if held is None or min(array.strides, default=0) < 0 else _array_like(array, held)
 
     def _describe(self, value: Any) -> str:
         kind = type(value)
@@ -349,9 +365,14 @@ class Interceptor(torch.overrides.TorchFunctionMode):
         if isinstance(value, str):
             return fingerprint(value) if any(secret in value for secret in self._secrets) else repr(value)
         if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
-            content = fingerprint(value.tobytes()) if value.ndim else repr(value.item())
+            held = self._contents.setdefault(id(value), value.tobytes())
+            content = fingerprint(held) if value.ndim else repr(value.item())
             return f"numpy<{value.dtype} {value.shape} {content}>"
         if isinstance(value, (int, float)) or value in (bool, int, float):
             return repr(value)
         self.doubt = f"it hands torch a {kind.__name__}, which replay cannot compare"
         return f"<{kind.__name__}>"
+
+
+def _array_like(array: np.ndarray, content: bytes) -> np.ndarray:
+    return np.ndarray(array.shape, array.dtype, bytearray(content))

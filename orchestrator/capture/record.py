@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from ..errors import Error, Obstacle
 from ..guards import origins
 from ..notation import name_of
 from .calls import Function, replace, tensors_in
-from .dry_run import DryRun, dry_run
+from .dry_run import DryRun, begun_again_as_needed, dry_run
 from .forward import Forward
 from .intercept import RUN, Interceptor, Step
 from .replay import Evidence
@@ -51,6 +52,7 @@ class Traced(NamedTuple):
     """For a verdict, should the graph fail to build."""
 
 
+@begun_again_as_needed
 def trace(forward: Forward, shapes: list[Shape], hints: list[int]) -> Traced:
     """Trace with the inputs at `shapes`, taking the path that the free sizes `hints` lead to."""
     recorders: list[Recorder] = []
@@ -161,6 +163,8 @@ class Recorder(Interceptor):
             tracer.check_function_arguments(given)
         layouts = [(twin, twin.shape, twin.stride()) for twin in map(tracer.twin, given)]
         fake_args, fake_kwargs = replace(replace((args, kwargs), DISGUISED, undisguised), Tensor, tracer.twin)
+        if self.reach.has_lent_an_array:
+            fake_args, fake_kwargs = replace((fake_args, fake_kwargs), np.ndarray, self._as_described)
         mark, was_traced = tracer.mark(), function.short_name not in _RAW
         try:
             fake: Any = tracer.call(func, fake_args, fake_kwargs) if was_traced else None

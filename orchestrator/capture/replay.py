@@ -6,7 +6,6 @@ miss. Each call is answered with a placeholder of the recorded shape.
 
 import gc
 import math
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,13 +15,13 @@ from torch import Tensor
 
 from ..arguments import layouts, sizes, tree
 from ..arguments.call import Shape
-from ..compat import frames, private
+from ..compat import private
 from ..errors import Obstacle
 from ..guards import bytecode, origins
 from ..guards.effects import Halt, Stop
 from ..notation import evaluate, name_of
 from .calls import Function, replace, tensors_in, written_by
-from .dry_run import DryRun, dry_run
+from .dry_run import DryRun, begun_again_as_needed, dry_run
 from .forward import Forward
 from .intercept import LAYOUT_READS, RUN, SIZE_READS, SIZE_SLOT, Interceptor, Step
 
@@ -117,6 +116,7 @@ def replay(forward: Forward, recording: Recording, free: Sequence[int]) -> tuple
     return run, [*assumptions.conditions]
 
 
+@begun_again_as_needed
 def _replay(forward: Forward, recording: Recording, assumptions: sizes.Assumptions) -> DryRun:
     replayers: list[Replayer] = []
     verdict = recording.verdict
@@ -153,7 +153,6 @@ class Replayer(Interceptor):
         super().__init__(forward)
         self._steps = steps
         self._position = 0
-        self._tracker: Any = None
         self._verdict = verdict if verdict and verdict.steps_are_enough else None
         self._placeholders: dict[int, torch.device] = {}  # By id, the device on which each is said to be.
         self._spoilt: set[int] = set()  # The addresses of constants that a call which was not run has written to.
@@ -163,16 +162,6 @@ class Replayer(Interceptor):
         inputs = zip(shapes, self._input_strides(shapes), self.call.inputs, strict=True)
         made = [self._placeholder(shape, strides, each.dtype, each.device.type) for shape, strides, each in inputs]
         self._stand_in_for_arguments(made, assumptions)
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        """None of the model's code runs in here, so the tracker can rest, unless it has a vigil to keep."""
-        self._tracker = tracker = sys.gettrace()
-        try:
-            frames.swap_trace_function(tracker if self.copies_arguments else None)
-            return super().__torch_function__(func, types, args, kwargs)
-        finally:
-            self._tracker = None  # It refers to this object, and that cycle would keep replaced weights in memory.
-            frames.swap_trace_function(tracker)
 
     def size_text(self, size: Any) -> str:
         return sizes.expression_of(size)
@@ -214,7 +203,6 @@ class Replayer(Interceptor):
             return result
         if self._sizes:
             args, kwargs = replace((args, kwargs), tree.SYMBOLIC, sizes.value_of)
-        frames.swap_trace_function(self._tracker)  # A call that really runs may run the user's code.
         result = func(*args, **kwargs)
         self._name_constants(result)
         return result

@@ -1,11 +1,13 @@
 """What following a forward needs to know of CPython's insides."""
 
 import abc
+import builtins
 import collections
 import gc
 import operator
 import os
 import sys
+import types
 from collections.abc import Callable
 from itertools import chain
 from types import FrameType
@@ -17,21 +19,13 @@ READS_A_VARIABLE = type(os.environ).__getitem__.__code__
 READS_ALL_VARIABLES = (type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__)
 NAMED_TUPLE_NAMES = collections.namedtuple("Pair", "first").__new__.__code__.co_names
 """Those in a named tuple's constructor, which is generated, and so has no file that tells whose code it is."""
-HAS_DICT_VERSIONS = sys.version_info < (3, 12)
-"""Whether a dict has a word that changes with any of its entries. In later releases only its length shows."""
-LAZY_ANNOTATIONS = ("__annotate__",) if sys.version_info >= (3, 14) else ()
-"""The field that computes a function's annotations once they are asked for."""
+# Python 3.14 has none of these three, so each is a tuple that may be empty.
+FROZEN_DICT: tuple[Any, ...] = (vars(builtins)["frozendict"],) if sys.version_info >= (3, 15) else ()
+SENTINEL: tuple[Any, ...] = (vars(builtins)["sentinel"],) if sys.version_info >= (3, 15) else ()
+LAZY_IMPORT: tuple[Any, ...] = (vars(types)["LazyImportType"],) if sys.version_info >= (3, 15) else ()
+"""The class of what `lazy import` leaves in a module's namespace until the name is first read."""
 ANNOTATIONS_IN_A_CLASS = ("__annotations__", "__annotations_cache__", "__annotate__", "__annotate_func__")
 _OTHER_DICTS_OF_A_FUNCTION = operator.attrgetter("__globals__", "__builtins__", "__dict__", "__kwdefaults__")
-
-# Python 3.11 runs all code slowly while there is a trace function. Later releases do not, and instead rewrite every
-# running function each time that one is set, so there it is quicker to leave it on.
-swap_trace_function: Callable[[Any], Any] = sys.settrace if sys.version_info < (3, 12) else id
-
-
-def allow_opcode_events() -> None:
-    """Python 3.12 reports instructions only if some frame has asked for them before the trace function is set."""
-    sys._getframe().f_trace_opcodes = True
 
 
 def keep_tracing_after_a_raise(frame: FrameType, on_line: Callable[..., Any]) -> None:
@@ -53,16 +47,6 @@ class _PutsTracingBack:
     def __del__(self) -> None:
         sys.settrace(self._on_call)
         self._frame.f_trace = self._on_line
-
-
-def refresh_variables(frame: FrameType) -> None:
-    """Call this last in a trace function that has read `f_locals`.
-
-    Before 3.13, Python copies `f_locals` back into the frame afterwards, which would erase what another thread has
-    assigned to a closure's variable in the meantime.
-    """
-    if frame.f_code.co_freevars:
-        frame.f_locals  # noqa: B018
 
 
 def with_annotations(functions: list[Any]) -> list[Any]:

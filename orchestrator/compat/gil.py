@@ -10,7 +10,7 @@ import sys
 from ..floors import Floor
 
 _WORD = 8
-# The GIL lies this near the start of the interpreter's state or, on Python 3.11, the runtime's. Both are much longer.
+# The GIL lies this near the start of the interpreter's state, which is much longer.
 _WORDS_SEARCHED = 2048
 UNKNOWN = ctypes.c_uint64()
 """Stands for the count on a Python that has none."""

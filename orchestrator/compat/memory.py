@@ -14,13 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from . import frames
-
 Words = tuple[int, ...]
 """Positions in an object, in pointers from its start. They are negative for what Python keeps in front of it."""
 
 _WORD = 8
-_CLASS, _LENGTH, _CONTENTS, _VERSION, _MANAGED_DICT = 1, 2, 2, 3, -3
+_CLASS, _LENGTH, _CONTENTS, _MANAGED_DICT = 1, 2, 2, -3
 _HAS_A_MANAGED_DICT = 1 << 4
 
 
@@ -35,14 +33,11 @@ class Reader:
         self._others = [np.empty(0, np.intp)]
         self._expected: list[int] = []
 
-    def add_dicts(self, tables: Iterable[Any], lengths: Iterable[tuple[Any, int]]) -> None:
-        """Where dicts have no versions, only those with `lengths` are read."""
-        if frames.HAS_DICT_VERSIONS:
-            self._counters.append(_indices({id(table): table for table in tables}.values(), (_VERSION,)))
-        else:
-            by_id = {id(table): (table, length) for table, length in lengths}
-            self._others.append(_indices((table for table, _ in by_id.values()), (_LENGTH,)))
-            self._expected += [length or id(None) for _, length in by_id.values()]
+    def add_lengths(self, lengths: Iterable[tuple[dict[Any, Any], int]]) -> None:
+        """Each dict comes with the length that it should have. None of its words shows a change to an entry."""
+        by_id = {id(table): (table, length) for table, length in lengths}
+        self._others.append(_indices((table for table, _ in by_id.values()), (_LENGTH,)))
+        self._expected += [length or id(None) for _, length in by_id.values()]
 
     def add_orders(self, tables: Iterable[Any]) -> None:
         """One of an OrderedDict's words counts the changes to its order."""
@@ -124,7 +119,7 @@ def _words_of_functions() -> dict[str, Words]:
 
     values: dict[str, Any] = {field: field for field in ("__name__", "__qualname__", "__doc__", "__module__")}
     values |= {field: {} for field in ("__dict__", "__kwdefaults__", "__annotations__")}
-    values |= {"__code__": sample.__code__, "__defaults__": (1,), **dict.fromkeys(frames.LAZY_ANNOTATIONS, id)}
+    values |= {"__code__": sample.__code__, "__defaults__": (1,), "__annotate__": id}
     found = {}
     for field, value in values.items():
         setattr(sample, field, value)

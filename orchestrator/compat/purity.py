@@ -72,8 +72,6 @@ SET_UP_FUNCTIONS = {
     "/transformers/utils/generic.py": ("_register_model_output_pytree_node",),
     "/transformers/utils/import_utils.py": ("__getattr__", "is_cuda_stream_capturing", "is_xpu_stream_capturing"),
     "/transformers/utils/output_capturing.py": ("maybe_install_capturing_hooks",),
-    # Before Python 3.13 these stand in for `typing`'s own, which torch 2.11 calls in a process's first backward.
-    "/typing_extensions.py": ("_collect_parameters", "_check_generic"),
 }
 DYNAMO_ENTRY = ("_dynamo/eval_frame.py", "compile_wrapper")
 """The function through which a call enters `torch.compile`."""

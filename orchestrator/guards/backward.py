@@ -6,7 +6,7 @@ so that a change to any other is no obstacle to the backward.
 """
 
 import os
-from types import FrameType, MemberDescriptorType, MethodType
+from types import FrameType, MemberDescriptorType
 from typing import Any
 
 from torch import Tensor, nn
@@ -61,7 +61,7 @@ class BackwardReads:
         self._noted.add(id(value))
         if isinstance(value, natives.CONTAINERS):
             self._notes.containers.append((value, dict(value) if isinstance(value, dict) else [*value]))
-        if isinstance(value, (*natives.CONTAINERS, tuple, MethodType)):
-            return all(map(self._note_value, parts_of(value)))
+        if not all(map(self._note_value, parts_of(value))):
+            return False
         kind: Any = type(value)
         return callable(value) or isinstance(value, (Tensor, type(os))) or natives.has_only_visible_state(kind)

@@ -8,13 +8,15 @@ Decoding takes about a millisecond for a long function, so the quick tests come 
 import dis
 import functools
 import re
-import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain, dropwhile, pairwise
 from types import CodeType
 from typing import Any, Literal, NamedTuple
+
+from ..compat import instructions
+from ..compat.instructions import COMMON_CONSTANTS, WRITES
 
 
 class Expression(NamedTuple):
@@ -43,42 +45,24 @@ class Use(NamedTuple):
 UNKNOWN = Expression("unknown")
 _NEW = Expression("new")
 _UPDATED = Expression("new", "updated")
+_NULL = Expression("constant")
 
-_WRITES = {"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE_GLOBAL"}
-_ONLY_POPS = (
-    "POP_",
-    "JUMP",
-    "NOP",
-    "NOT_TAKEN",
-    "EXTENDED_ARG",
-    "KW_NAMES",
-    "GET_ITER",
-    "END_FOR",
-    "RESUME",
-    "DELETE_",
-    "LIST_",
-    "SET_",
-    "DICT_",
-    "MAP_ADD",
-    "MAKE_CELL",
-    "COPY_FREE_VARS",
-)
-_IS, _LOAD_CONST = dis.opmap["IS_OP"], dis.opmap["LOAD_CONST"]
 _SINGLETONS = (bool, type(None))
+
+
+def _opcode(name: str) -> int:
+    """A later release may lack the instruction. It runs no dry run, but must be able to import this file."""
+    return dis.opmap.get(name, 255)
+
+
+_IS, _LOAD_CONST, _LOAD_COMMON_CONSTANT = map(_opcode, ("IS_OP", "LOAD_CONST", "LOAD_COMMON_CONSTANT"))
 # Each with the bits of its argument that are no part of the name's index.
 _ON_GLOBALS = [
-    (dis.opmap[name], int(name == "LOAD_GLOBAL"))
+    (_opcode(name), int(name == "LOAD_GLOBAL"))
     for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-    if name in dis.opmap
 ]
-# The same for the usual uses of a name. From Python 3.12 an attribute's has a bit that marks a method.
-_LOADS = {
-    dis.opmap[name]: int(name == "LOAD_GLOBAL" or sys.version_info >= (3, 12))
-    for name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
-    if dis.opmap.get(name, 256) < 256
-}
-_ALWAYS_OF_NOTE = {*dis.hasname, *map(dis.opmap.get, (*_WRITES, "STORE_DEREF", "DELETE_DEREF"))} - _LOADS.keys()
-_NO_WAY_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_LOADS = {*map(_opcode, ("LOAD_GLOBAL", "LOAD_ATTR"))}  # The lowest bit of their argument says that a call follows.
+_ALWAYS_OF_NOTE = {*dis.hasname, *map(_opcode, (*WRITES, "STORE_DEREF", "DELETE_DEREF"))} - _LOADS
 
 
 def _is_update(instruction: dis.Instruction) -> bool:
@@ -128,12 +112,12 @@ def globals_used(code: CodeType) -> set[str]:
 
 def has(code: CodeType, *operations: str) -> bool:
     present = code.co_code[::2]
-    return any(dis.opmap[name] in present for name in operations if name in dis.opmap)
+    return any(_opcode(name) in present for name in operations)
 
 
 def may_write(code: CodeType) -> bool:
     """False only if it assigns nothing but its own variables. It may still call something that writes."""
-    if has(code, *_WRITES) or (code.co_freevars and has(code, "STORE_DEREF", "DELETE_DEREF")):
+    if has(code, *WRITES) or (code.co_freevars and has(code, "STORE_DEREF", "DELETE_DEREF")):
         return True
     return any(map(code.co_code.__contains__, _UPDATE_BYTES))
 
@@ -142,8 +126,8 @@ def lines_with(code: CodeType, names: Collection[str]) -> set[int]:
     """All the lines that write or use one of `names`, and perhaps a few more. It decodes nothing."""
     spellings = [*_UPDATE_BYTES]
     for index in [index for index, name in enumerate(code.co_names) if name in names]:
-        for operation, shift in _LOADS.items():  # Of a long argument, only the lowest byte is compared.
-            spellings += [bytes([operation, (index << shift | flag) & 255]) for flag in {0, shift}]
+        for operation in _LOADS:  # Of a long argument, only the lowest byte is compared.
+            spellings += [bytes([operation, (index << 1 | flag) & 255]) for flag in (0, 1)]
     content = code.co_code
     spellings = [*filter(content.__contains__, spellings)]
     return {
@@ -159,9 +143,10 @@ def may_compare_identities(code: CodeType) -> bool:
     if _IS not in operations:
         return False
     places = [at for at, operation in enumerate(operations) if operation == _IS]
+    tables = {_LOAD_CONST: code.co_consts, _LOAD_COMMON_CONSTANT: COMMON_CONSTANTS}
     for at in places:
-        is_plain_constant = operations[at - 1] == _LOAD_CONST and operations[at - 2] != dis.EXTENDED_ARG
-        if not is_plain_constant or type(code.co_consts[arguments[at - 1]]) not in _SINGLETONS:
+        is_plain_constant = operations[at - 1] in tables and operations[at - 2] != dis.EXTENDED_ARG
+        if not is_plain_constant or type(tables[operations[at - 1]][arguments[at - 1]]) not in _SINGLETONS:
             return True
     # A jump brings another right side, as in `a is (b if c else None)`.
     return not {2 * at for at in places}.isdisjoint(dis.findlabels(code.co_code))  # type: ignore[arg-type]
@@ -183,7 +168,17 @@ def may_catch(code: CodeType) -> bool:
     """Whether it has an `except` clause, or `contextlib.suppress`. A `finally` or a `with` lets an error pass."""
     operations = [instruction.opname for instruction in dis.get_instructions(code)]
     has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in pairwise(operations)
-    return has_bare_except or "CHECK_EXC_MATCH" in operations or "suppress" in code.co_names
+    return has_bare_except or has(code, "CHECK_EXC_MATCH", "CHECK_EG_MATCH") or "suppress" in code.co_names
+
+
+def is_sure_to_read(code: CodeType, offset: int, name: str) -> bool:
+    """Whether the instructions from `offset` on come to that global or attribute before they come to a branch."""
+    for each in dropwhile(lambda each: each.offset < offset, dis.get_instructions(code)):
+        if each.opcode in dis.hasjump or each.opname in instructions.NO_WAY_ON:
+            break
+        if each.opname.startswith(("LOAD_", "IMPORT_FROM")) and each.opcode in dis.hasname and each.argval == name:
+            return True
+    return False
 
 
 def checksum(codes: Iterable[CodeType]) -> int:
@@ -223,10 +218,10 @@ class _Reader:
         if line and line != self._line:
             self._line, self._assigned = line, {}
         self._arrive(instruction.offset)
-        if instruction.opcode in dis.hasjrel:
+        if instruction.opcode in dis.hasjump:
             effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
             self._join(instruction.argval, self._stack[: len(self._stack) + effect] + [UNKNOWN] * effect)
-        self._falls_through = not instruction.opname.startswith(_NO_WAY_ON)
+        self._falls_through = instruction.opname not in instructions.NO_WAY_ON
         return [*self._run(instruction)]
 
     def _arrive(self, offset: int) -> None:
@@ -248,17 +243,21 @@ class _Reader:
 
     def _run(self, instruction: dis.Instruction) -> Iterator[Use]:
         name, argument, stack = instruction.opname, instruction.argval, self._stack
-        if name == "PRECALL":  # Python 3.11 counts the arguments off here, and the CALL that follows takes them.
-            return
         effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
-        if name.startswith(("LOAD_FAST", "STORE_FAST", "LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF")):
+        if name in instructions.ON_VARIABLES:
             yield from self._move_variables(name, argument if type(argument) is tuple else (argument,))
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             stack.append(Expression("constant", argument))
-        elif name == "LOAD_GLOBAL":  # Before a call it pushes an empty slot too. An attribute may be taken next.
-            stack += [Expression("constant")] * (effect - 1) + [Expression("global", argument)]
-            yield Use("read", stack[-1])
-        elif name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+        elif name == "LOAD_COMMON_CONSTANT":
+            stack.append(Expression("constant", COMMON_CONSTANTS[instruction.arg or 0]))
+        elif name == "LOAD_GLOBAL":  # Before a call it pushes an empty slot too.
+            stack += [Expression("global", argument)] + [_NULL] * (effect - 1)
+            yield Use("read", stack[-effect])
+        elif name in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "LOAD_FROM_DICT_OR_DEREF"):
+            self._pop_many(1 - effect)
+            stack.append(UNKNOWN)  # The body of a class may have a name of its own that comes first.
+            yield Use("read", Expression("variable" if name.endswith("DEREF") else "global", argument))
+        elif name in ("LOAD_ATTR", "IMPORT_FROM"):
             owner = self._pop()
             stack += [Expression("attribute", argument, owner)] * (1 + effect)
             yield Use("read", stack[-1])
@@ -268,19 +267,21 @@ class _Reader:
             stack += [Expression("attribute", argument, owner)] * (3 + effect)
             yield Use("read", stack[-1])
         elif name == "PUSH_NULL":
-            stack.append(Expression("constant"))
-        elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
+            stack.append(_NULL)
+        elif name == "BINARY_OP" and instruction.argrepr == "[]":
             owner, key = self._pop_many(2)
             stack.append(Expression("item", key, owner))
         elif name == "BINARY_SLICE":
             stack.append(Expression("item", UNKNOWN, self._pop_many(3)[0]))
+        elif name == "GET_ITER":  # What is iterated over stands for its iterator and, on Python 3.15, its position.
+            stack += [self._pop()] * (1 + effect)
         elif name == "FOR_ITER":
             stack.append(Expression("item", UNKNOWN, stack[-1] if stack else UNKNOWN))
         elif name == "UNPACK_SEQUENCE":
             stack += [Expression("item", UNKNOWN, self._pop())] * argument
         elif name in ("CALL", "CALL_KW"):
-            first, second, *arguments = self._pop_many(argument + 2 + (name == "CALL_KW"))
-            stack.append(Expression("call", None, second if first.kind == "constant" else first, (*arguments,)))
+            callee, _, *arguments = self._pop_many(argument + 2 + (name == "CALL_KW"))
+            stack.append(Expression("call", None, callee, (*arguments,)))
             yield Use("call", stack[-1])
         elif name == "COPY":
             stack += (top := self._pop_many(argument)) + top[:1]
@@ -292,20 +293,23 @@ class _Reader:
             if not any(side.kind == "constant" and type(side.name) in _SINGLETONS for side in sides):
                 yield from (Use("identify", side) for side in sides)
             stack.append(_NEW)
-        elif name in _WRITES:
+        elif name in WRITES:
             yield self._write(name, argument)
         elif _is_update(instruction):
             yield Use("update", self._pop_many(2)[0])
             stack.append(_UPDATED)
-        elif name.startswith(_ONLY_POPS):
+        elif name in instructions.ONLY_POP:
             self._pop_many(-effect)
+        elif name in instructions.GIVE_SEVERAL:
+            count = max(1 + effect, 2)
+            self._pop_many(count - effect)
+            stack += [UNKNOWN] * count
         else:
             self._pop_many(1 - effect)
-            is_new = name.startswith(("BUILD_", "BINARY_OP", "UNARY_", "COMPARE_OP", "FORMAT_"))
-            stack += [_NEW if is_new else UNKNOWN] * max(effect, 1)
+            stack += [_NEW if name in instructions.MAKE_A_VALUE else UNKNOWN] * max(effect, 1)
 
     def _move_variables(self, operation: str, names: tuple[str, ...]) -> Iterator[Use]:
-        """From Python 3.13 one instruction can move two, as `STORE_FAST_LOAD_FAST` does."""
+        """One instruction can move two, as `STORE_FAST_LOAD_FAST` does."""
         verbs = [word for word in operation.split("_") if word in ("LOAD", "STORE", "DELETE")]
         for verb, name in zip(verbs, names, strict=True):
             variable = Expression("variable", name)

@@ -29,8 +29,10 @@ class Stop(BaseException):
 class Halt(Stop):
     """The forward is about to do what no executable can."""
 
-    def __init__(self, place: str | None, cause: str) -> None:
+    def __init__(self, place: str | None, cause: str, remedy: Callable[[], bool] = bool) -> None:
         self.place, self.cause = place, cause
+        self.remedy = remedy
+        """Call this once the dry run has ended. If it gives true, the cause is gone."""
 
 
 class Write(NamedTuple):
@@ -90,6 +92,11 @@ class Barrier(Tracker):
     def before_opaque(self, frame: FrameType, name: str, found: Any) -> None:
         what = f"`{name}`" if _kind(found).endswith(name) else f"`{name}` ({_kind(found)})"
         self._stop(frame, f"it uses {what}, whose state or effects no guard can see")
+
+    def before_importing(self, frame: FrameType, name: str, lazy: Any) -> None:
+        """All that the run has noted so far lacks what the name will stand for, so it must begin again."""
+        notes = self.reach.notes
+        self._stop(frame, f"the lazy import of `{name}` fails", lambda: notes.make_import(lazy) is not ABSENT)
 
     def before_changing(self, frame: FrameType, target: Any, name: str) -> None:
         self._stop(frame, f"it changes `{name}`, which an executable cannot repeat")
@@ -176,10 +183,10 @@ class Barrier(Tracker):
                 self._stop(frame, f"it keeps a computed tensor in `{name}`, which an executable cannot repeat")
             self.before_changing(frame, value, name)
 
-    def _stop(self, frame: FrameType, cause: str) -> None:
+    def _stop(self, frame: FrameType, cause: str, remedy: Callable[[], bool] = bool) -> None:
         if self.is_in_backward and not origins.has_users_caller(frame):
             return
-        self.halt = self.halt or Halt(origins.users_line(traceback.walk_stack(frame)), cause)
+        self.halt = self.halt or Halt(origins.users_line(traceback.walk_stack(frame)), cause, remedy)
         raise self.halt
 
 

@@ -15,7 +15,7 @@ from .snapshot import Notes
 
 _OF_FUNCTIONS = (
     *("__name__", "__qualname__", "__doc__", "__module__", "__dict__"),
-    *("__code__", "__defaults__", "__kwdefaults__", *frames.LAZY_ANNOTATIONS),
+    *("__code__", "__defaults__", "__kwdefaults__", "__annotate__"),
 )
 _OF_CLASSES = ("__name__", "__qualname__", "__mro__", "__class__")
 _IN_A_CLASS = ("__doc__", "__module__", *frames.ANNOTATIONS_IN_A_CLASS)

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ..compat import purity
+from ..compat import frames, purity
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), range, *purity.VALUE_TYPES})
 """Values that cannot change, and hold nothing that can."""
@@ -64,7 +64,7 @@ _READING_METHODS = """
 CHANGING_METHODS = frozenset(
     {name for kind in (collections.OrderedDict, list, set, collections.deque) for name in dir(kind) if name[0] != "_"}
     - {*_READING_METHODS.split()}
-    | {"__setitem__", "__delitem__", "fill", "put", "resize", "partition"}
+    | {"__setitem__", "__delitem__", "fill", "put", "resize", "partition", "take_bytes"}
     | {f"__i{name}__" for name in ("add", "sub", "mul", "and", "or", "xor")}
 )
 """Those of containers and of NumPy's arrays."""
@@ -72,7 +72,8 @@ WRITERS = CHANGING_METHODS | SETTERS
 
 _EVERYTHING = None
 _PURE_FUNCTIONS = {
-    **dict.fromkeys(("math", "cmath", "itertools", "_functools", "_abc", "_warnings", "_json"), _EVERYTHING),
+    **dict.fromkeys(("math", "math.integer", "cmath"), _EVERYTHING),
+    **dict.fromkeys(("itertools", "_functools", "_abc", "_warnings", "_json"), _EVERYTHING),
     "builtins": """
         abs all any ascii bin callable chr delattr dir divmod format getattr hasattr hash hex id isinstance issubclass
         iter len locals max min next oct ord pow repr round setattr sorted sum vars __build_class__
@@ -101,6 +102,7 @@ _HARMLESS_BASES = {
     *(object, type, tuple, frozenset, slice, property, staticmethod, classmethod, BaseException, type(NotImplemented)),
     *(*ATOMS, *CONTAINERS, collections.OrderedDict, collections.defaultdict, functools.partial, operator.itemgetter),
     *(re.Pattern, types.SimpleNamespace, types.MappingProxyType, types.GenericAlias, types.UnionType),
+    *(*frames.FROZEN_DICT, *frames.SENTINEL),
     *(types.MethodType, types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
     type(vars(collections.namedtuple("Pair", "first"))["first"]),

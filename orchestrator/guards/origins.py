@@ -104,6 +104,14 @@ def works_on_stand_ins(code: CodeType) -> bool:
     )
 
 
+def may_call_numpy(frame: FrameType) -> bool:
+    """Whether it runs for the user's code. Torch's Python and ours compute nothing from the model's arrays."""
+    for each, _ in traceback.walk_stack(frame):
+        if is_users(each.f_code) or each.f_code.co_filename.startswith((_TORCH, _PACKAGE)):
+            return is_users(each.f_code)
+    return True
+
+
 def is_aside(frame: FrameType) -> bool:
     """Whether a frame begins what is no part of a model, though it runs inside one: an import, a log or a signal."""
     code = frame.f_code

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ..compat import private, purity
+from ..compat import frames, private, purity
 from . import bytecode, natives
 from .bytecode import Expression
 from .snapshot import ABSENT, read_field
@@ -72,6 +72,9 @@ def parts_of(value: Any) -> Iterable[Any]:
     kind: Any = type(value)
     if issubclass(kind, dict):
         return [*dict.values(value), *(key for key in [*dict.keys(value)] if type(key) is not weakref.ref)]
+    for base in frames.FROZEN_DICT:
+        if issubclass(kind, base):
+            return [*base.values(value), *base.keys(value)]
     if kind is MappingProxyType:
         return gc.get_referents(value)  # The mapping behind it, which its owner can change.
     if kind is slice:
@@ -113,6 +116,8 @@ def _items(owner: Any, keys: list[Any]) -> Iterable[Any]:
         if len(keys) == 1 and type(keys[0]) in _SIMPLE_KEYS:
             return [dict.get(owner, keys[0], ABSENT)]
         return [*dict.values(owner)]
+    if kind in frames.FROZEN_DICT:
+        return [*owner.values()]
     if kind in (list, tuple, deque):
         return [*owner]
     if issubclass(kind, (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)):

@@ -79,6 +79,8 @@ class Reach:
         self.fetched: set[str] = set()
         """The names that an `attrgetter` or a format follows. No line shows when, so none may be opaque."""
         self.arrays: list[np.ndarray] = []
+        self.has_lent_an_array = False
+        """Whether torch may have a tensor in the memory of one of those, and so read it at any time."""
         self.weak_keys: set[int] = set()
         """The ids of the objects that are keys of a weak dict or members of a weak set."""
         self.has_tensors_as_keys = self.opens_tensors = False
@@ -136,6 +138,10 @@ class Reach:
 
     def _is_inner(self, code: CodeType) -> bool:
         return any(constant is code for outer in self.entered.values() for constant in outer.co_consts)
+
+    def shares_memory_with(self, array: np.ndarray) -> bool:
+        """A view of an array that was there before the forward is new, but its memory is not."""
+        return any(np.may_share_memory(array, each) for each in self.arrays)
 
     def open_up(self, owner: Any) -> None:
         """Note every attribute of `owner`, since the forward is about to look one up by a name that it computes."""
@@ -307,7 +313,7 @@ class Reach:
             self.notes.note_order(value)
         if issubclass(kind, BaseException):
             self._visit_all([self.notes.note_field(value, field) for field in ("args", "__cause__", "__context__")])
-        if issubclass(kind, (dict, set)):
+        if issubclass(kind, (dict, set, frozenset, *frames.FROZEN_DICT)):
             self.has_tensors_as_keys |= any(issubclass(type(key), Tensor) for key in [*value])
             self.weak_keys |= {id(key()) for key in [*value] if type(key) is weakref.ref}
         if issubclass(kind, functools.partial) and natives.works_on_any_object(value.func):

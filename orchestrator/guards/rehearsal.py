@@ -66,6 +66,12 @@ class _Rehearsal(Tracker):
         elif type(owner).__module__.startswith("numpy.random") and self._is_first("numpy"):
             self._undo.callback(np.random.set_state, np.random.get_state())
 
+    def before_importing(self, frame: FrameType, name: str, lazy: Any) -> None:
+        if (imported := self.reach.notes.make_import(lazy)) is not ABSENT:
+            self.reach.hold_result(imported)
+            self.before_opaque(frame, name, imported)
+            self._look_back(frame)
+
     def before_assigning(self, frame: FrameType, namespace: dict[Any, Any], key: Any, name: str) -> None:
         if self._is_first((id(namespace), key)):
             self._undo.callback(Write(namespace, key, name, ABSENT, namespace.get(key, ABSENT)).apply)

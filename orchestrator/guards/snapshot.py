@@ -19,7 +19,6 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 from operator import attrgetter, call, is_
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -123,6 +122,19 @@ class Notes:
         self.tables = [note for note in self.tables if note[1] is not table]
         self.slots |= {(id(table), name): (table, name, value) for name, value in old.items() if name not in names}
 
+    def make_import(self, lazy: Any) -> Any:
+        """Do what Python does when a lazy import is first read. Gives what was imported, or `ABSENT` if that failed."""
+        places = [(namespace, name) for namespace, name, value in self.slots.values() if value is lazy]
+        places = [(namespace, name) for namespace, name in places if type(namespace) is dict]
+        try:
+            imported = lazy.resolve() if places else ABSENT
+        except Exception:  # The plain forward will raise it.
+            return ABSENT
+        for namespace, name in places:
+            if namespace.get(name) is lazy:
+                namespace[name] = imported
+        return imported
+
     def count(self, value: Any) -> int:
         """In how many places `value` was found."""
         held: list[Collection[Any]] = [old.values() for _, old in self.attributes]
@@ -184,7 +196,7 @@ class Snapshot:
             if (words := read()) != self._words and not self._check_anew(read, words):
                 return False
             return (
-                (frames.HAS_DICT_VERSIONS or self._dicts.have_same_entries())
+                self._dicts.have_same_entries()
                 and (not self._fields_without_words or _are_as_noted(self._fields_without_words))
                 and [*map(len, self._sequences)] == self._lengths
                 and all(map(is_, chain(*self._sequences, map(call, self._polls)), self._values, strict=False))
@@ -197,7 +209,6 @@ class Snapshot:
         """Look at all that the words stand for. They also change where a change is undone."""
         holds = (
             self._dicts.have_same_lengths()
-            and (not frames.HAS_DICT_VERSIONS or self._dicts.have_same_entries())
             and _are_as_noted(self._fields)
             and all(
                 all(map(is_, _read_alike(owners, fields), old, strict=False)) for owners, fields, old in self._alike
@@ -219,7 +230,7 @@ class Snapshot:
         if not memory.is_as_expected():
             return object
         reader = memory.Reader()
-        reader.add_dicts(self._dicts.tables(), self._dicts.lengths())
+        reader.add_lengths(self._dicts.lengths())
         reader.add_orders(table for table, _ in self._orders)
         kind: Any
         for owners, fields, held in self._alike:
@@ -284,12 +295,6 @@ class _Dicts:
     def _ways_to_values(self) -> tuple[list[Any], list[Any], list[Any]]:
         filled = [now for now, old in self._pairs if old]
         return filled, [*map(dict.keys, filled), *map(dict.values, filled)], [owner.get for owner, _, _ in self._slots]
-
-    def tables(self) -> list[dict[Any, Any]]:
-        """The dicts themselves, where a class shows only a view of its own."""
-        views = [owner for owner, _, _ in self._slots if type(owner) is MappingProxyType]
-        namespaces = [owner for owner, _, _ in self._slots if isinstance(owner, dict)]
-        return [*(now for now, _ in self._pairs), *self._classes, *gc.get_referents(*views), *namespaces]
 
     def lengths(self) -> Iterator[tuple[dict[Any, Any], int]]:
         """The dicts that are watched whole, each with the length that it had."""

@@ -54,6 +54,9 @@ class Tracker:
     def before_opaque(self, frame: FrameType, name: str, found: Any) -> None:
         """The line is about to use `found`, or something that holds it."""
 
+    def before_importing(self, frame: FrameType, name: str, lazy: Any) -> None:
+        """The line is certain to read a lazy import that has yet to be made."""
+
     def before_assigning(self, frame: FrameType, namespace: dict[Any, Any], key: Any, name: str) -> None:
         """The line is about to set or delete one entry of a dict, which may be an object's attributes or globals."""
 
@@ -87,8 +90,6 @@ class Tracker:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         debugger = sys.gettrace()
-        if self.vigil:
-            frames.allow_opcode_events()
         with collector.paused():  # Its callbacks and finalizers would pass for the forward's own code.
             try:
                 sys.settrace(self._on_call_in_vigil if self.vigil else self._on_call)
@@ -103,6 +104,8 @@ class Tracker:
         return self._on_line if follows else self._guarded(frame, self._on_unknown_code)
 
     def _on_call_in_vigil(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self.vigil:
+            self.vigil.end_instruction()
         on_event = self._on_call(frame, event, arg)
         if self._is_aside or not self.vigil:
             return on_event
@@ -116,6 +119,8 @@ class Tracker:
         return on_event
 
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self.vigil:
+            self.vigil.end_instruction()
         if event in ("line", "return"):
             self._guarded(frame, self._examine_line if event == "line" else self.after_line)
         elif event == "exception" and self._has_stand_ins and arg[0] is TypeError:  # C may have refused one.
@@ -130,8 +135,6 @@ class Tracker:
         except BaseException:
             frames.keep_tracing_after_a_raise(frame, self._on_line)
             raise
-        finally:
-            frames.refresh_variables(frame)
 
     def _on_unknown_code(self, frame: FrameType) -> Any:
         """Code is known once the same can be done at each of its calls. Gives the frame's own trace function."""
@@ -293,7 +296,10 @@ class Tracker:
     def _examine_read(self, frame: FrameType, expression: Expression) -> None:
         if held := self.reach.opaque.get(expression.name):
             for value in values_of(expression, frame):
-                if value is CANNOT_TELL or id(value) in held:
+                is_lazy = type(value) in frames.LAZY_IMPORT
+                if is_lazy and bytecode.is_sure_to_read(frame.f_code, frame.f_lasti, expression.name):
+                    self.before_importing(frame, expression.name, value)
+                elif value is CANNOT_TELL or id(value) in held:
                     self.before_opaque(frame, expression.name, held.get(id(value), next(iter(held.values()))))
 
     def _examine_method(self, frame: FrameType, method: Expression) -> None:
@@ -393,9 +399,8 @@ class Tracker:
                 self.before_assigning(frame, namespace, keys[0], name)
 
     def _is_shared(self, value: Any) -> bool:
-        """Whether it was there before the forward. A view of an array is new, but its memory is not."""
-        if type(value) in (np.ndarray, np.flatiter):
-            view = value if type(value) is np.ndarray else value.base
-            if any(np.may_share_memory(view, array) for array in self.reach.arrays):
-                return True
+        """Whether it was there before the forward."""
+        array = value.base if type(value) is np.flatiter else value
+        if type(array) is np.ndarray and self.reach.shares_memory_with(array):
+            return True
         return id(value) in self.reach.seen

@@ -4,6 +4,9 @@ Another thread could change a value and change it back, so that the guard would 
 another. It can do so only while it has the GIL. So before each instruction of the forward, a `Vigil` looks whether the
 GIL has been away, and if so checks all that has been noted. The instruction then reads what was checked.
 
+The exception is an array, whose memory NumPy and torch read without the GIL. No check can vouch for such a read, so a
+run during which another thread may have run beside one is not sure.
+
 Most dry runs never lose the GIL, and need none of this.
 """
 
@@ -18,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import frames, gil, private
+from ..compat import gil, private
 from . import origins
 from .reach import NAMES_NOTED_LATE, Reach
 from .snapshot import ABSENT, Entry, Notes, Snapshot
@@ -48,6 +51,7 @@ class Vigil:
         self._reach, self._root, self._written, self._ask_for_turn = reach, root, written, ask_for_turn
         self._switches = gil.switches()
         self._count = self._first_count = reach.switches_at_start
+        self._running: FrameType | None = None  # That whose instruction has begun, until the next event.
         self._early = Notes()  # What the reach notes only at the end, as it was before the forward could read it.
         self._sizes = (0, 0)
         self._late_names: set[str] = set()
@@ -66,16 +70,27 @@ class Vigil:
 
     def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         """A frame's trace function. Nothing that could lose the GIL may come between its end and the instruction."""
-        if event == "opcode" and not self._own and self._switches.value == self._count:
-            return
+        self.end_instruction()
+        running = frame.f_back if event == "return" else frame if event == "opcode" else None
+        if event != "opcode" or self._own or self._switches.value != self._count:
+            self._check()
+        self._running = running if running and running.f_trace_opcodes else None
+
+    def end_instruction(self) -> None:
+        """Call this first in each trace function. A switch since the last one has happened inside a call of C."""
+        running, self._running = self._running, None
+        if running and self._switches.value != self._count and self._reach.arrays and origins.may_call_numpy(running):
+            self.has_failed = True
+
+    def _check(self) -> None:
         for failures in range(0 if self.has_failed else _TRIES):
             count = self._switches.value
             self._note_early()
-            is_unchanged = count == self._count or self._timed(self._is_unchanged, failures)
+            is_unchanged = count == self._count or (
+                not self._reach.has_lent_an_array and self._timed(self._is_unchanged, failures)
+            )
             own = [(table, key, table.get(key, ABSENT)) for table, key in self._written()]
             registrations = abc.get_cache_token()
-            if count != self._count:
-                frames.refresh_variables(frame)
             if self._switches.value == count:
                 self._count, self._own, self._registrations = count, own, registrations
                 self.has_failed = not is_unchanged
@@ -91,7 +106,8 @@ class Vigil:
             count = self._switches.value
             agree = self._timed(lambda: early.is_as_noted() and holds(), failures)
             if self._switches.value == count:
-                return agree and (count == self._count or self._registrations == abc.get_cache_token())
+                may_have_missed = self._reach.has_lent_an_array or self._registrations != abc.get_cache_token()
+                return agree and (count == self._count or not may_have_missed)
         return False
 
     def _timed(self, check: Callable[[], bool], failures: int) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from orchestrator.compat import frames, memory, private
+from orchestrator.compat import memory, private
 
 
 @pytest.mark.parametrize(
@@ -31,20 +31,15 @@ def test_tensor_guard(other, fits, fits_geometry):
     assert [guard(other) for guard in guards] == [fits, fits_geometry]
 
 
-@pytest.mark.skipif(not frames.HAS_DICT_VERSIONS, reason="only Python 3.11 has it")
-def test_a_dicts_version_changes_with_an_attribute_even_in_hot_code():
-    holder, versions = type("Holder", (), {})(), set()
-    module = nn.Module()
-    readers = []
-    for table in (vars(holder), module._forward_hooks):
-        reader = memory.Reader()
-        reader.add_dicts([table], [])
-        readers.append(reader.finish())
-    for number in range(1000, 1200):
-        holder.value = number
-        with module.register_forward_hook(print):
-            versions |= {read() for read in readers}
-    assert len(versions) == 400
+def test_a_dicts_length_shows_a_new_attribute_even_in_hot_code():
+    kind = type("Holder", (), {})
+    for _ in range(200):
+        holder, reader = kind(), memory.Reader()
+        reader.add_lengths([(vars(holder), 0)])
+        read = reader.finish()
+        assert reader.are_as_expected(read())
+        holder.value = 1
+        assert not reader.are_as_expected(read())
 
 
 def test_this_python_lays_its_objects_out_as_expected():

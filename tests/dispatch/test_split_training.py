@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -172,6 +173,7 @@ class Slotted:
     [
         (lambda owner: owner.strength, lambda owner: setattr(owner, "strength", 5), True),
         (lambda owner: owner.table["a"]["b"], lambda owner: owner.table["a"].update(b=5), True),
+        (lambda owner: owner.view["b"], lambda owner: owner.table["a"].update(b=5), True),
         (lambda owner: owner.slotted.strength, lambda owner: setattr(owner.slotted, "strength", 5), True),
         (lambda owner: getattr(owner, "strength", 1), lambda owner: setattr(owner, "strength", 5), False),
         (lambda owner: float(owner.array[0]), lambda owner: owner.array.fill(5), False),
@@ -189,6 +191,7 @@ def test_state_that_a_hand_written_backward_reads_is_never_stale(read, change, c
             return -read(ctx.owner) * gradient, None
 
     state = {"strength": 2.0, "table": {"a": {"b": 2.0}}, "slotted": Slotted(2.0), "array": np.full(1, 2.0)}
+    state["view"] = types.MappingProxyType(state["table"]["a"])
     model, x = Lambda(lambda self, x: Reverse.apply(x, self), **state), torch.ones(1, requires_grad=True)
     loss = orchestrator.compile(model)(x).sum()
     model.eval().unrelated = 1

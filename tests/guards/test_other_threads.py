@@ -19,7 +19,7 @@ from torch import nn
 import orchestrator
 from orchestrator.arguments.call import Call
 from orchestrator.capture.forward import Forward
-from orchestrator.capture.record import trace
+from orchestrator.capture.record import Recorder, trace
 from orchestrator.compat import gil
 from orchestrator.dispatch import engine
 
@@ -179,6 +179,48 @@ def test_a_thread_that_changes_nothing_in_reach_costs_no_replay(monkeypatch):
         assert (int(model.total), parts(fast)) == (3, {"": "compiled"})
     assert elsewhere
     assert len(made) == 2
+
+
+@pytest.mark.parametrize(
+    ("read", "is_sure"),
+    [
+        (lambda array: int(array[0]), True),
+        (torch.tensor, True),
+        (torch.as_tensor, False),
+        (lambda array: float(np.sort(np.tile(array, 512))[0]), False),
+    ],
+    ids=["with the GIL", "a copy for torch", "its memory for torch", "NumPy without the GIL"],
+)
+def test_a_run_is_not_sure_if_a_thread_may_have_run_while_an_array_was_read(read, is_sure):
+    """That thread could have overwritten the array and restored it. It runs only when the GIL is let go."""
+    array, ended, interval = np.arange(2048.0), threading.Event(), sys.getswitchinterval()
+    model = around(lambda self, x: self.body(x) + torch.zeros(()).add(read(array)).sum())
+
+    def serve():
+        while not ended.is_set():
+            time.sleep(0.0005)
+
+    thread = threading.Thread(target=serve)
+    sys.setswitchinterval(10)
+    thread.start()
+    try:
+        call = Call(["x"], (rows(),), {})
+        run = trace(Forward(model, call, torch.device("cpu")), call.shapes, []).run
+    finally:
+        ended.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert run.baseline.is_sure == is_sure
+
+
+def test_an_array_that_changes_in_the_middle_of_a_traced_call_spoils_no_entry(monkeypatch):
+    array, step = np.full(4, 2, np.float32), Recorder._step
+    model = around(lambda self, x: x * torch.as_tensor(array))
+    with monkeypatch.context() as patch:
+        patch.setattr(Recorder, "_step", lambda *given: (on_another_thread(array.fill, 3), step(*given))[1])
+        orchestrator.compile(model)(rows())
+    array.fill(2)
+    check(orchestrator.compile(model), model, rows())
 
 
 def test_a_model_whose_check_outlasts_a_turn_of_the_gil_is_still_bound(request):

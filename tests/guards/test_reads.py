@@ -676,9 +676,17 @@ def test_a_change_shows_in_the_next_call(name, monkeypatch):
     torch.testing.assert_close(check(fast, model, x), before * 1.5)
 
 
+def draw_in_the_body_of_a_class(clock=time.perf_counter):
+    class Moment:
+        now = clock()
+
+    return Moment.now
+
+
 @pytest.mark.parametrize(
     "draw",
     [
+        draw_in_the_body_of_a_class,
         time.perf_counter,
         lambda: time.time_ns() % 1000,
         lambda: datetime.datetime.now().microsecond,

@@ -12,7 +12,7 @@ import torch
 from support.models import Lambda, mlp
 from torch import nn
 
-from orchestrator.compat import frames, memory
+from orchestrator.compat import memory
 from orchestrator.guards import bytecode
 from orchestrator.guards.reach import Reach
 from orchestrator.guards.snapshot import Notes, Snapshot
@@ -33,7 +33,7 @@ def watched():
     return model, Snapshot(reach.notes)
 
 
-@pytest.mark.parametrize("python", ["this", "without versions of dicts", "with another layout"])
+@pytest.mark.parametrize("python", ["this", "with another layout"])
 @pytest.mark.parametrize(
     ("change", "holds"),
     [
@@ -57,9 +57,7 @@ def watched():
     ],
 )
 def test_it_holds_until_something_that_the_forward_reads_changes(change, holds, python, monkeypatch):
-    if python == "without versions of dicts":
-        monkeypatch.setattr(frames, "HAS_DICT_VERSIONS", False)
-    elif python == "with another layout":
+    if python == "with another layout":
         monkeypatch.setattr(memory, "is_as_expected", bool)
     model, snapshot = watched()
     assert snapshot.holds()
@@ -70,7 +68,7 @@ def test_it_holds_until_something_that_the_forward_reads_changes(change, holds, 
 
 
 @pytest.mark.parametrize("place", ["cell", "defaults", "class", "length"])
-def test_a_change_that_is_undone_only_during_a_check_shows_in_the_next(place, monkeypatch):
+def test_a_change_that_is_undone_only_during_a_check_shows_in_the_next(place):
     """Another thread could do this: the change is there whenever the words are read, and gone in between."""
     cell, function, held, table, notes = types.CellType(2), lambda: None, nn.ReLU(), {}, Notes()
     notes.note_field(cell, "cell_contents")
@@ -83,7 +81,6 @@ def test_a_change_that_is_undone_only_during_a_check_shows_in_the_next(place, mo
         "class": (functools.partial(setattr, held, "__class__"), nn.ReLU, nn.Tanh),
         "length": (lambda entries: (table.clear(), table.update(entries)), {}, {"hook": 1}),
     }[place]
-    monkeypatch.setattr(frames, "HAS_DICT_VERSIONS", False)
     snapshot = Snapshot(notes)
     assert all(snapshot.holds() for _ in range(3))
     read = snapshot._read_words
@@ -133,6 +130,12 @@ def spelt(expression):
         ("x = a.b; x.c = 1", ["a.b.c"]),
         ("for x in a.b: x.c = 1", ["a.b[unknown].c"]),
         ("x = [a, k]", []),
+        ("a.b[-1].c = a.b[''].c = None", ["a.b[-1].c", "a.b[].c"]),
+        ("a.f([i for i in k], x).c = 1", ["a.f().c"]),
+        ("a.f(list(i for i in k), x).c = 1", ["a.f().c"]),
+        ("a.f((yield from k), lambda i=1: i).c = 1", ["a.f().c"]),
+        ("with a.b as x: x.c = 1", ["unknown().c"]),
+        ("x, *k = a.b; x.c = k.c = 1", ["unknown.c", "unknown.c"]),
     ],
 )
 def test_the_targets_of_a_line_are_read_from_its_bytecode(line, written):
