@@ -218,7 +218,8 @@ class TestWhatASampleWouldHide:
     """One library is checked again on other calls and weights, with one fault after another in what it is given."""
 
     @pytest.fixture(scope="class")
-    def plant(self, orchestrate_cache):
+    @classmethod
+    def plant(cls, orchestrate_cache):
         class Gated(nn.Module):
             def forward(self, x):
                 return x + self.gate * (x.log() * self.weight).sum(0), x * 1, x * 0
@@ -323,7 +324,8 @@ class TestOneLibrary:
     """One trained model is compiled, and then checked again with one fault after another in its results."""
 
     @pytest.fixture(scope="class")
-    def arguments(self, orchestrate_cache):
+    @classmethod
+    def arguments(cls, orchestrate_cache):
         """What the build gave `check`. The call's input is all zeros, as a factory's often is."""
         cache = orchestrate_cache()
         model = nn.Sequential(nn.Dropout(), nn.Linear(4, 5, bias=False), nn.BatchNorm1d(5)).share_memory()

@@ -127,10 +127,10 @@ def test_a_model_on_the_cpu_that_uses_a_gpu_is_not_compiled():
 
 def test_the_current_gpu_is_guarded_where_a_forward_leaves_the_index_out(gpus):
     model = Lambda(lambda self, x: x.new_ones(3, device="cuda"))
-    readings = replayed(traced(model, X), model, X).reach.notes.readings
-    assert all(read() == old for read, old in readings)
+    (snapshot,) = replayed(traced(model, X), model, X).baseline.snapshots
+    assert snapshot.holds()
     gpus.current = 1
-    assert not all(read() == old for read, old in readings)
+    assert not snapshot.holds()
 
 
 def test_each_gpu_keeps_its_own_executable_of_an_entry():
