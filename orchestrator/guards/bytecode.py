@@ -56,6 +56,7 @@ def _opcode(name: str) -> int:
 
 
 _IS, _LOAD_CONST, _LOAD_COMMON_CONSTANT = map(_opcode, ("IS_OP", "LOAD_CONST", "LOAD_COMMON_CONSTANT"))
+_LOAD_ATTR, _FILLERS = _opcode("LOAD_ATTR"), bytes(map(_opcode, ("CACHE", "EXTENDED_ARG")))
 # Each with the bits of its argument that are no part of the name's index.
 _ON_GLOBALS = [
     (_opcode(name), int(name == "LOAD_GLOBAL"))
@@ -100,14 +101,29 @@ def paths_in(template: str) -> list[str]:
 
 def globals_used(code: CodeType) -> set[str]:
     """Those of its names that are globals, and not only attributes."""
-    operations, arguments, found = code.co_code[::2], code.co_code[1::2], set()
+    return {name for _, name in _uses_of_globals(code)}
+
+
+def globals_handed_on(code: CodeType) -> set[str]:
+    """Those that it uses otherwise than to take an attribute, by a dot or with `getattr` or `hasattr`."""
+    operations, found = code.co_code[::2], set()
+    uses = sorted(_uses_of_globals(code))
+    for (before, callee), (at, name) in pairwise([(0, ""), *uses]):
+        is_looked_into = callee in ("getattr", "hasattr") and not operations[before + 1 : at].strip(_FILLERS)
+        if not is_looked_into and operations[at + 1 :].lstrip(_FILLERS)[0] != _LOAD_ATTR:
+            found.add(name)
+    return found
+
+
+def _uses_of_globals(code: CodeType) -> Iterator[tuple[int, str]]:
+    """Each with the number of its instruction."""
+    operations, arguments = code.co_code[::2], code.co_code[1::2]
     for operation, shift in _ON_GLOBALS:
         at = operations.find(operation)
         while at >= 0:
             high = arguments[at - 1] << 8 if at and operations[at - 1] == dis.EXTENDED_ARG else 0
-            found.add(code.co_names[(high | arguments[at]) >> shift])
+            yield at, code.co_names[(high | arguments[at]) >> shift]
             at = operations.find(operation, at + 1)
-    return found
 
 
 def has(code: CodeType, *operations: str) -> bool:

@@ -24,6 +24,7 @@ class Namespaces:
         self._watched: list[Any] = []
         self._names: set[str] = set()  # All that the watched ones have.
         self._sizes: list[int] = []
+        self._loose: set[int] = set()
         self._libraries: dict[str, list[ModuleType]] = defaultdict(list)  # By the name under which each is held.
 
     def note(self, namespace: Any, name: str) -> None:
@@ -54,15 +55,25 @@ class Namespaces:
         if library not in self._libraries[name]:
             self._libraries[name].append(library)
 
-    def enter(self, code: CodeType, namespace: dict[str, Any], names: set[str]) -> None:
-        """Note the globals, imports and libraries of `code`, which mentions `names`."""
-        for name in sorted(bytecode.globals_used(code)):
+    def let_loose(self, value: Any, mentioned: set[str]) -> None:
+        """A library that travels under no name of its own may meet any code, so all its names are watched."""
+        if issubclass(type(value), ModuleType) and origins.is_library(value) and id(value) not in self._loose:
+            self._loose.add(id(value))
+            self.watch(vars(value), mentioned)
+
+    def enter(self, code: CodeType, namespace: dict[str, Any], names: set[str], mentioned: set[str]) -> None:
+        """Note the globals, imports and libraries of `code`. It has `names`, and all code so far has `mentioned`."""
+        used = bytecode.globals_used(code)
+        for name in sorted(used):
             if name in namespace:
                 self.note(namespace, name)
                 continue
             self._notes.note_slot(namespace, name)
             if name in vars(builtins):
                 self.note(vars(builtins), name)
+        if not used.isdisjoint(self._libraries) and origins.is_users(code):
+            for name in sorted(bytecode.globals_handed_on(code)):
+                self.let_loose(namespace.get(name), mentioned)
         for name in code.co_names if bytecode.has(code, "IMPORT_NAME") else ():
             for module in (name, f"{namespace.get('__package__')}.{name}".rstrip(".")):
                 self._hold(sys.modules.get(module), name)

@@ -108,7 +108,7 @@ class Reach:
         self._mention(names)
         for function in self._waiting.pop(id(code), ()):
             self._note_function(function)
-        self._namespaces.enter(code, namespace, names)
+        self._namespaces.enter(code, namespace, names, self.names)
 
     def _mention(self, names: set[str]) -> None:
         """Note what these names lead to, in all that has been seen so far and will be."""
@@ -121,10 +121,16 @@ class Reach:
                 for value in self._waiting.pop(name):
                     self._hold(value, name)
 
-    def hold_result(self, value: Any) -> None:
-        """Note what an import or a cached function has just given. A tensor is known by the calls that made it."""
-        if not issubclass(type(value), Tensor):
-            self._visit(value)
+    def hold_result(self, value: Any) -> Any:
+        """Note what an import or a cached function has just given, and give what is opaque in it.
+
+        A tensor is known by the calls that made it.
+        """
+        return None if issubclass(type(value), Tensor) else self._visit(value)
+
+    def let_loose(self, value: Any) -> None:
+        """The forward has got hold of `value`, which may be a library, in a way that gives it no name."""
+        self._namespaces.let_loose(value, self.names)
 
     def hold_variables(self, frame: FrameType) -> None:
         """A function can run without having been reached, as one that torch keeps for a hook does.
@@ -220,7 +226,12 @@ class Reach:
         return next((self._opaque_methods[id(base)] for base in kind.__mro__ if id(base) in self._opaque_methods), None)
 
     def _visit_all(self, values: Iterable[Any]) -> Any:
-        found = [inside for value in values if (inside := self._visit(value)) is not None]
+        found = []
+        for value in values:
+            if (inside := self._visit(value)) is not None:
+                found.append(inside)
+            elif type(value) is ModuleType:
+                self.let_loose(value)
         return found[0] if found else None
 
     def _note(self, value: Any) -> Any:
@@ -255,7 +266,7 @@ class Reach:
                 self.notes.classes[id(namespace)] = MappingProxyType(namespace)  # It may gain a name.
                 self._namespaces.watch(namespace, self.names)
             elif value.__name__ in _HANDED_AROUND:
-                self._namespaces.watch(namespace, self.names)
+                self.let_loose(value)
         elif issubclass(kind, (logging.Logger, logging.Manager)):  # A forward may do more where the level is DEBUG.
             self._note_attributes(value, ["handlers", "filters"], with_class=False)
             self._visit_all([vars(value).get("parent"), logging.root.manager])
@@ -284,9 +295,8 @@ class Reach:
         if kind is _CachedFunction and hasattr(value.__wrapped__, "__code__"):
             self.cached_functions[id(value.__wrapped__.__code__)] = value
             self.cache_misses[id(value.__wrapped__.__code__)] = value.cache_info().misses
-            self._visit_all(purity.cache_of(value)[1])
             self._note_attributes(value, [name for name in vars(value) if not name.startswith("__")], with_class=False)
-            return None
+            return self._visit_all(purity.cache_of(value)[1])
         return None if natives.is_pure_in_numpy(value) or purity.is_pure_script(value) else value
 
     def _note_module(self, module: nn.Module) -> None:

@@ -7,6 +7,8 @@ what other threads write is never taken for the forward's doing.
 
 import contextlib
 import copy
+import functools
+import importlib
 import logging
 import operator
 import sys
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 _NOTABLE_NAMES = natives.LOOKUPS | natives.WRITERS | {"attrgetter", "globals", "hash", "id"}
 _INTROSPECTING_NAMES = natives.FORMATTERS | natives.UNGUARDED
 _COPY, _DEEP_COPY = copy.copy.__code__, copy.deepcopy.__code__
+_IMPORT_MODULE = importlib.import_module.__code__
 _HASHED_NATIVELY = (str, int, float, bool, type(None), tuple, *purity.VALUE_TYPES)
 
 
@@ -173,12 +176,35 @@ class Tracker:
         return self._on_line if follows else None
 
     def _on_aside(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if event == "return":  # What it has set up is shared from now on.
-            if frame.f_back and origins.is_called_by_the_model(frame.f_back):
-                self.reach.hold_result(arg)
-                self._look_back(None)
+        if event == "return":
             self._is_aside = False
+            if frame.f_back and origins.is_called_by_the_model(frame.f_back):
+                take_over = functools.partial(self._take_over, frame.f_code, arg)
+                if id(frame.f_code) in self.reach.cached_functions:
+                    self._before_next_instruction(frame.f_back, take_over)
+                else:
+                    self._guarded(frame, lambda frame: take_over(frame.f_back))
         return self._on_aside
+
+    def _before_next_instruction(self, frame: FrameType, work: Any) -> None:
+        """A halt at a cached function's return would keep its result out of the cache, and so it would run twice."""
+        before = frame.f_trace, frame.f_trace_opcodes
+
+        def once(frame: FrameType, event: str, arg: Any) -> None:
+            frame.f_trace, frame.f_trace_opcodes = before
+            self._guarded(frame, work)
+            if frame.f_trace:
+                frame.f_trace(frame, event, arg)
+
+        frame.f_trace, frame.f_trace_opcodes = once, True
+
+    def _take_over(self, aside: CodeType, result: Any, caller: FrameType) -> None:
+        """What it has set up is shared from now on, and the line that called it may be about to use that."""
+        if (found := self.reach.hold_result(result)) is not None:
+            self.before_opaque(caller, aside.co_name, found)
+        if aside is _IMPORT_MODULE or id(aside) in self.reach.cached_functions:
+            self.reach.let_loose(result)
+        self._look_back(caller)
 
     def _fills_a_cache(self, code: CodeType) -> bool:
         """Such a call happens once in eager too, so its effects may happen now. The guard watches the cache."""
@@ -356,6 +382,11 @@ class Tracker:
         if not is_named:
             self._open_up(frame, owner)
         are_known = bool(keys) and all(type(key) is str for key in keys)
+        if owner is CANNOT_TELL and are_known:  # It may be any object, even one that has yet to come into reach.
+            self.reach.note_paths(keys)
+            self._look_back(frame)
+        elif owner is CANNOT_TELL and keys:
+            self.before_opaque(frame, "getattr", getattr)
         names = keys if are_known else [*own_attributes(owner)]
         namespaces: list[Any] = [own_attributes(owner)] if self._is_shared(owner) else []
         if keys or issubclass(type(owner), type):  # Neither `vars` nor a copy of an instance reads its class.

@@ -687,6 +687,14 @@ def draw_in_the_body_of_a_class(clock=time.perf_counter):
     "draw",
     [
         draw_in_the_body_of_a_class,
+        lambda: (lambda library: library.urandom(8).hex())(os),
+        lambda: (lambda: os)().urandom(8).hex(),
+        functools.partial(lambda libraries: libraries[0].urandom(8).hex(), [os]),
+        lambda: importlib.import_module("os").urandom(8).hex(),
+        lambda: getattr((lambda: time)(), "monotonic_ns")(),  # noqa: B009
+        lambda: getattr((lambda: time)(), "MONOTONIC_NS".lower())(),
+        functools.partial(lambda counter: next(counter()), functools.cache(lambda: itertools.count())),
+        functools.partial(lambda clock: clock()(), functools.cache(lambda: vars(time)["monotonic_ns"])),
         time.perf_counter,
         lambda: time.time_ns() % 1000,
         lambda: datetime.datetime.now().microsecond,
@@ -790,6 +798,24 @@ def test_equal_arguments_that_a_forward_can_tell_apart(ask, calls):
     ask = types.FunctionType(as_installed(ask.__code__), globals())
     fast = orchestrator.compile(around(lambda self, x, *others: (self.body(x), ask(*others))))
     assert [fast(rows(), *call)[1] for call in calls] == [ask(*call) for call in calls]
+
+
+def test_a_module_that_the_forward_is_the_first_to_import(tmp_path, monkeypatch):
+    def forward(self, x):
+        module = importlib.import_module("imported_in_a_forward")
+        return self.body(x), module.draw()
+
+    (tmp_path / "imported_in_a_forward.py").write_text("import itertools\ndraw = itertools.count().__next__\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    fast = orchestrator.compile(around(forward))
+    assert [fast(rows())[1] for _ in range(3)] == [0, 1, 2]
+
+
+def test_a_cached_function_whose_result_is_opaque_runs_once():
+    runs = []
+    counter = functools.cache(lambda: (runs.append(1), itertools.count())[1])
+    fast = orchestrator.compile(around(lambda self, x: (self.body(x), next(counter()))))
+    assert ([fast(rows())[1] for _ in range(3)], runs) == ([0, 1, 2], [1])
 
 
 def test_a_parameter_whose_class_is_not_asked_for_leaves_the_forward_whole():
