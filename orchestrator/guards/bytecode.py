@@ -126,6 +126,12 @@ def _uses_of_globals(code: CodeType) -> Iterator[tuple[int, str]]:
             at = operations.find(operation, at + 1)
 
 
+def modules_imported(code: CodeType) -> list[str]:
+    if not has(code, "IMPORT_NAME"):
+        return []
+    return [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+
+
 def has(code: CodeType, *operations: str) -> bool:
     present = code.co_code[::2]
     return any(_opcode(name) in present for name in operations)

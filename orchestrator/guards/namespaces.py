@@ -74,6 +74,9 @@ class Namespaces:
         if not used.isdisjoint(self._libraries) and origins.is_users(code):
             for name in sorted(bytecode.globals_handed_on(code)):
                 self.let_loose(namespace.get(name), mentioned)
+        if origins.is_users(code):
+            for imported in filter(origins.is_standard, map(sys.modules.get, bytecode.modules_imported(code))):
+                self.let_loose(imported, mentioned)
         for name in code.co_names if bytecode.has(code, "IMPORT_NAME") else ():
             for module in (name, f"{namespace.get('__package__')}.{name}".rstrip(".")):
                 self._hold(sys.modules.get(module), name)

@@ -133,8 +133,16 @@ def enters_torch_compile(code: CodeType) -> bool:
 
 
 def is_library(module: ModuleType) -> bool:
-    package = str(vars(module).get("__name__")).partition(".")[0]
-    return package in ("torch", "numpy") or package in sys.stdlib_module_names
+    return _package_of(module) in ("torch", "numpy") or is_standard(module)
+
+
+def is_standard(value: Any) -> bool:
+    """Whether it is a module of Python's own library."""
+    return issubclass(type(value), ModuleType) and _package_of(value) in sys.stdlib_module_names
+
+
+def _package_of(module: ModuleType) -> str:
+    return str(vars(module).get("__name__")).partition(".")[0]
 
 
 def has_users_caller(frame: FrameType) -> bool:

@@ -92,7 +92,7 @@ class Reach:
         self._opaque_methods: dict[int, Any] = {}  # By the id of a class: what a special method of it would call.
         self._waiting: dict[str | int, list[Any]] = defaultdict(list)  # By the name or code that will make them matter.
         weak = weakref.proxy(self)  # A cycle would keep replaced weights in memory until the collector comes by.
-        self._namespaces = Namespaces(self.notes, lambda value, name: weak._hold(value, name))
+        self._namespaces = Namespaces(self.notes, lambda value, name: weak._hold_from_a_namespace(value, name))
         self.notes.classes[id(TENSOR_METHODS)] = TENSOR_METHODS
         self._namespaces.watch(TENSOR_METHODS, self.names)
         self._hold(model, "the model")
@@ -199,7 +199,12 @@ class Reach:
                 notes.note_contents(module, name)
 
     def _hold(self, value: Any, name: str) -> None:
-        """Note what an attribute, a global or a variable of that name holds."""
+        """Note what an attribute or a variable of that name holds. No quick test tells where it is handed on."""
+        self._hold_from_a_namespace(value, name)
+        if origins.is_standard(value):
+            self.let_loose(value)
+
+    def _hold_from_a_namespace(self, value: Any, name: str) -> None:
         if type(value) in ATOMS:
             return
         if (found := self._visit(value)) is not None:

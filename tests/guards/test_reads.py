@@ -676,6 +676,12 @@ def test_a_change_shows_in_the_next_call(name, monkeypatch):
     torch.testing.assert_close(check(fast, model, x), before * 1.5)
 
 
+def draw_from_a_local_import():
+    import posix
+
+    return (lambda library: library.urandom(8).hex())(posix)
+
+
 def draw_in_the_body_of_a_class(clock=time.perf_counter):
     class Moment:
         now = clock()
@@ -687,6 +693,8 @@ def draw_in_the_body_of_a_class(clock=time.perf_counter):
     "draw",
     [
         draw_in_the_body_of_a_class,
+        draw_from_a_local_import,
+        lambda held=os: (lambda library: library.urandom(8).hex())(held),
         lambda: (lambda library: library.urandom(8).hex())(os),
         lambda: (lambda: os)().urandom(8).hex(),
         functools.partial(lambda libraries: libraries[0].urandom(8).hex(), [os]),
