@@ -71,6 +71,8 @@ def trace(forward: Forward, shapes: list[Shape], hints: list[int]) -> Traced:
     except Error:
         raise
     except Exception as error:
+        if not recorders:  # The forward has not begun, so the fault is not its own.
+            raise
         raise _obstacle(error, forward, recorders) from error
     first = recorders[0]
     doubt = next((recorder.doubt for recorder in recorders if recorder.doubt), None)

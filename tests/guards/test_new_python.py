@@ -10,8 +10,10 @@ import pytest
 import torch
 from support.models import check
 from support.splitting import around, one_cache, one_cache_folder, parts, rows  # noqa: F401
+from torch import nn
 
 import orchestrator
+from orchestrator.capture import record
 from orchestrator.compat import instructions
 
 pytestmark = pytest.mark.usefixtures("one_cache")
@@ -109,6 +111,13 @@ def test_a_lazy_import_that_fails_raises_as_in_eager(program):
     model, _ = program("lazy import NAME_is_missing", "return y, NAME_is_missing.factor")
     with pytest.raises(ModuleNotFoundError):
         orchestrator.compile(model)(rows())
+
+
+def test_a_tracer_that_cannot_be_imported_shows_its_own_error(monkeypatch):
+    """Sympy cannot be imported once all imports are lazy."""
+    monkeypatch.setattr(record, "Recorder", lambda *given: importlib.import_module("a_missing_module"))
+    with pytest.raises(ModuleNotFoundError):
+        orchestrator.compile(nn.Softsign())(rows())
 
 
 @on_3_15
