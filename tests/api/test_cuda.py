@@ -11,6 +11,7 @@ from support import learners
 from support.devices import DEVICE, NULL_GPU, as_on_a_gpu, assert_never_waits, generate
 from support.models import Lambda, assert_same, check, mlp, statuses
 from support.processes import finish, run, start
+from support.splitting import around, parts
 from torch import nn
 
 import orchestrator
@@ -78,6 +79,13 @@ def test_a_second_build_repeats_a_kernel_and_neither_draws_a_number(inference):
 def test_a_cache_whose_path_has_a_space_and_an_accent(inference, tmp_path):
     model = Lambda(lambda self, x: x.sin() * 2)
     check(whole(model, cache_dir=tmp_path / "my café"), model, randn(3))
+
+
+def test_quotients_and_the_smallest_floats_are_eagers_though_the_check_has_not_met_them(inference):
+    model = Lambda(lambda self, x, y: ((x / y).floor(), x.ceil(), x.log()))
+    fast, whole_numbers = whole(model), torch.arange(1.0, 1000, device=DEVICE)
+    for x in (whole_numbers + 0.5, whole_numbers, whole_numbers * 7, whole_numbers * 1e-42):
+        check(fast, model, x, whole_numbers)
 
 
 def test_free_axes(inference):
@@ -203,6 +211,16 @@ def test_a_library_that_is_wrong_or_fails_to_build_leaves_the_model_plain(infere
     assert "runs plainly" in caplog.text
     assert cause in caplog.text
     assert not [*inference.cache_dir.glob("*/entries/*/*.so")]
+
+
+def test_a_forward_that_branches_on_a_value_has_its_child_compiled_and_trained(training):
+    model = around(lambda self, x: self.body(x) if x.sum() > 0 else -self.body(-x)).to(DEVICE)
+    fast, x = orchestrator.compile(twin := copy.deepcopy(model)), randn(3, 4)
+    for given in (x, -x):
+        results = [module(given) for module in (fast, model)]
+        sum(results).sum().backward()
+        assert_same((results[0], gradients(twin)), (results[1], gradients(model)))
+    assert parts(fast) == {"": "plain", "body": "compiled"}
 
 
 def test_six_processes_compile_once(inference):

@@ -38,6 +38,9 @@ _OPTIONS = {
     "freezing": False,
     "aot_inductor.compile_wrapper_opt_level": "O0",
 }
+# Otherwise Triton's quotients are off in the last bit, so that `(x / x).floor()` can be 0, and its `floor` and `log`
+# take the smallest floats for 0.
+_ON_CUDA = {"eager_numerics.division_rounding": True, "eager_numerics.disable_ftz": True}
 # What an entry relies on cannot be an option.
 _FIXED = (
     "cpp.dynamic_threads",
@@ -160,7 +163,8 @@ def _compile(
         _separate_outputs(graph, storages)
 
     with inductor.aimed_at(site.cpu, toolchain.compiler()) as aiming:
-        options = _OPTIONS | _checked(site.options) | dict(site.settings) | aiming
+        defaults = _OPTIONS | (_ON_CUDA if site.device.type == "cuda" else {})
+        options = defaults | _checked(site.options) | dict(site.settings) | aiming
         options["aot_inductor.output_path"] = str(work / "stock.so")
         options["aot_inductor.embed_kernel_binary"] = site.device.type == "cuda"  # Otherwise they stay in `work`.
         options["post_grad_custom_post_pass"] = post_pass
