@@ -101,24 +101,50 @@ def paths_in(template: str) -> list[str]:
 
 def globals_used(code: CodeType) -> set[str]:
     """Those of its names that are globals, and not only attributes."""
-    return {name for _, name in _uses_of_globals(code)}
+    return {name for _, name in _uses_of_names(code, _ON_GLOBALS)}
 
 
-def globals_handed_on(code: CodeType) -> set[str]:
-    """Those that it uses otherwise than to take an attribute, by a dot or with `getattr` or `hasattr`."""
+def handed_on(code: CodeType, names: set[str]) -> set[str]:
+    """Those of the `names` whose global, attribute or variable it uses otherwise than to take an attribute from it.
+
+    That is done by a dot, or with `getattr` or `hasattr`.
+    """
     operations, found = code.co_code[::2], set()
-    uses = sorted(_uses_of_globals(code))
-    for (before, callee), (at, name) in pairwise([(0, ""), *uses]):
-        is_looked_into = callee in ("getattr", "hasattr") and not operations[before + 1 : at].strip(_FILLERS)
-        if not is_looked_into and operations[at + 1 :].lstrip(_FILLERS)[0] != _LOAD_ATTR:
-            found.add(name)
+    global_at = dict(_uses_of_names(code, _ON_GLOBALS))
+    for at, name in chain(global_at.items(), _uses_of_names(code, [(_LOAD_ATTR, 1)])):
+        if name in names and operations[at + 1 :].lstrip(_FILLERS)[0] != _LOAD_ATTR:
+            is_method = operations[at] == _LOAD_ATTR and code.co_code[2 * at + 1] & 1
+            up_to_the_root = operations[: at + 1].rstrip(bytes([*_FILLERS, _LOAD_ATTR]))  # That is the `a` of `a.b.c`.
+            callee = global_at.get(len(up_to_the_root[:-1].rstrip(_FILLERS)) - 1)
+            if not is_method and callee not in ("getattr", "hasattr"):
+                found.add(name)
+    if has(code, "IMPORT_NAME") or not names.isdisjoint((*code.co_varnames, *code.co_cellvars, *code.co_freevars)):
+        found |= names & _variables_handed_on(code)
     return found
 
 
-def _uses_of_globals(code: CodeType) -> Iterator[tuple[int, str]]:
+def _variables_handed_on(code: CodeType) -> set[str]:
+    """With the name of each module that one of them was imported from."""
+    found, modules, cells = set(), set(), {*code.co_cellvars, *code.co_freevars}
+    for each, following in pairwise(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"):
+        if each.opname == "IMPORT_NAME":
+            modules.add((_variables_of(following)[0], each.argval))
+        elif "LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF":
+            loaded = _variables_of(each)[each.opname.startswith("STORE") :]
+            passed = {*loaded[:-1]} if following.opname == "LOAD_ATTR" else {*loaded}
+            # Any other load of a cell only gives it to an inner function, whose own code tells what becomes of it.
+            found |= passed if each.opname == "LOAD_DEREF" else passed - cells
+    return found | {module for variable, module in modules if variable in found}
+
+
+def _variables_of(instruction: dis.Instruction) -> tuple[Any, ...]:
+    return instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+
+
+def _uses_of_names(code: CodeType, kinds: Iterable[tuple[int, int]]) -> Iterator[tuple[int, str]]:
     """Each with the number of its instruction."""
     operations, arguments = code.co_code[::2], code.co_code[1::2]
-    for operation, shift in _ON_GLOBALS:
+    for operation, shift in kinds:
         at = operations.find(operation)
         while at >= 0:
             high = arguments[at - 1] << 8 if at and operations[at - 1] == dis.EXTENDED_ARG else 0

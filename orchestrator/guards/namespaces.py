@@ -26,6 +26,7 @@ class Namespaces:
         self._sizes: list[int] = []
         self._loose: set[int] = set()
         self._libraries: dict[str, list[ModuleType]] = defaultdict(list)  # By the name under which each is held.
+        self._users_code: list[CodeType] = []
 
     def note(self, namespace: Any, name: str) -> None:
         if (id(namespace), name) not in self._noted and not purity.counts_hooks(namespace, name):
@@ -50,10 +51,12 @@ class Namespaces:
                 for name in sorted(namespace.keys() & held):
                     self.note(namespace, name)
 
-    def add_library(self, library: ModuleType, name: str) -> None:
+    def add_library(self, library: ModuleType, name: str, mentioned: set[str]) -> None:
         """A library has thousands of names, so only those in code that has this `name` for it are noted: `F.relu`."""
         if library not in self._libraries[name]:
             self._libraries[name].append(library)
+            if any(name in code.co_names and bytecode.handed_on(code, {name}) for code in self._users_code):
+                self.let_loose(library, mentioned)
 
     def let_loose(self, value: Any, mentioned: set[str]) -> None:
         """A library that travels under no name of its own may meet any code, so all its names are watched."""
@@ -71,18 +74,22 @@ class Namespaces:
             self._notes.note_slot(namespace, name)
             if name in vars(builtins):
                 self.note(vars(builtins), name)
-        if not used.isdisjoint(self._libraries) and origins.is_users(code):
-            for name in sorted(bytecode.globals_handed_on(code)):
-                self.let_loose(namespace.get(name), mentioned)
         if origins.is_users(code):
             for imported in filter(origins.is_standard, map(sys.modules.get, bytecode.modules_imported(code))):
                 self.let_loose(imported, mentioned)
         for name in code.co_names if bytecode.has(code, "IMPORT_NAME") else ():
             for module in (name, f"{namespace.get('__package__')}.{name}".rstrip(".")):
                 self._hold(sys.modules.get(module), name)
-        for name in sorted(self._libraries.keys() & {*names, *code.co_freevars, *code.co_varnames}):
+        at_hand = {*names, *code.co_freevars, *code.co_varnames}
+        for name in sorted(self._libraries.keys() & at_hand):
             for library in self._libraries[name][:]:
                 self._note_library(library, names, _probed_by(code, names))
+        if origins.is_users(code):
+            self._users_code.append(code)
+            held = self._libraries.keys() & at_hand
+            for name in sorted(bytecode.handed_on(code, held)) if held else ():
+                for library in self._libraries[name][:]:
+                    self.let_loose(library, mentioned)
 
     def _note_library(self, library: ModuleType, names: set[str], probed: set[str], depth: int = 0) -> None:
         namespace = vars(library)

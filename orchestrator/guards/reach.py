@@ -212,7 +212,7 @@ class Reach:
         elif natives.works_on_any_object(value) and name not in natives.LOOKUPS | natives.WRITERS:
             self.opaque[name][id(value)] = value
         elif issubclass(type(value), ModuleType) and origins.is_library(value):
-            self._namespaces.add_library(value, name)
+            self._namespaces.add_library(value, name, self.names)
 
     def _visit(self, value: Any) -> Any:
         """Gives what is opaque in `value`: itself, or something that it holds under no name. None if nothing is."""

@@ -23,6 +23,7 @@ import threading
 import time
 import types
 import typing
+import uuid
 import warnings
 import weakref
 from pathlib import Path
@@ -682,6 +683,38 @@ def draw_from_a_local_import():
     return (lambda library: library.urandom(8).hex())(posix)
 
 
+def threads_of(library):
+    return library.get_num_threads()
+
+
+class Libraries:
+    system, arrays = os, torch
+
+
+def threads_by_a_local_import():
+    import torch as arrays
+
+    return threads_of(arrays)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: threads_of(Libraries.arrays),
+        lambda held=torch: threads_of(held),
+        (lambda held: lambda: threads_of(held))(torch),
+        functools.partial(lambda holder: threads_of(holder.arrays), types.SimpleNamespace(arrays=torch)),
+        threads_by_a_local_import,
+    ],
+)
+def test_a_library_that_is_handed_on_under_another_name(read, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    fast = orchestrator.compile(around(lambda self, x: (self.body(x), read())))
+    for count in (1, 1, 2):
+        torch.set_num_threads(count)
+        assert fast(rows())[1] == count
+
+
 def draw_in_the_body_of_a_class(clock=time.perf_counter):
     class Moment:
         now = clock()
@@ -694,6 +727,8 @@ def draw_in_the_body_of_a_class(clock=time.perf_counter):
     [
         draw_in_the_body_of_a_class,
         draw_from_a_local_import,
+        lambda: (lambda library: library.urandom(8).hex())(Libraries.system),
+        lambda: (lambda library: library.urandom(8).hex())(uuid.os),
         lambda held=os: (lambda library: library.urandom(8).hex())(held),
         lambda: (lambda library: library.urandom(8).hex())(os),
         lambda: (lambda: os)().urandom(8).hex(),
