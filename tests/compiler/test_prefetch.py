@@ -15,4 +15,4 @@ def test_this_release_of_torch_writes_loops_that_get_a_hint_for_each_slice(tmp_p
     with compiler.exclusive(), table.applied(site, 0) as cured:
         source = inductor._generated_routine(tiles.Routine("by_panels", 16, 3, "float32"), cured)
     (changed,) = {*prefetch.with_hints(source.kernels).splitlines()} - {*source.kernels.splitlines()}
-    assert changed.count("if (") == 1 and changed.count("__builtin_prefetch") == 3
+    assert changed.count("for(") == 2 and changed.count("__builtin_prefetch") == 3
