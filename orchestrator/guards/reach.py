@@ -199,7 +199,7 @@ class Reach:
                 notes.note_contents(module, name)
 
     def _hold(self, value: Any, name: str) -> None:
-        """Note what an attribute or a variable of that name holds. No quick test tells where it is handed on."""
+        """Note what an attribute or a variable of that name holds. Python's own modules are watched whole."""
         self._hold_from_a_namespace(value, name)
         if origins.is_standard(value):
             self.let_loose(value)

@@ -181,6 +181,24 @@ def test_a_thread_that_changes_nothing_in_reach_costs_no_replay(monkeypatch):
     assert len(made) == 2
 
 
+def traced_beside_a_thread(model, nap):
+    """The other thread only sleeps, and so asks for the GIL again every `nap` seconds."""
+    ended = threading.Event()
+
+    def serve():
+        while not ended.is_set():
+            time.sleep(nap)
+
+    thread = threading.Thread(target=serve)
+    thread.start()
+    try:
+        call = Call(["x"], (rows(),), {})
+        return trace(Forward(model, call, torch.device("cpu")), call.shapes, []).run
+    finally:
+        ended.set()
+        thread.join()
+
+
 @pytest.mark.parametrize(
     ("read", "is_sure"),
     [
@@ -191,25 +209,13 @@ def test_a_thread_that_changes_nothing_in_reach_costs_no_replay(monkeypatch):
     ],
     ids=["with the GIL", "a copy for torch", "its memory for torch", "NumPy without the GIL"],
 )
-def test_a_run_is_not_sure_if_a_thread_may_have_run_while_an_array_was_read(read, is_sure):
+def test_a_run_is_not_sure_if_a_thread_may_have_run_while_an_array_was_read(read, is_sure, request):
     """That thread could have overwritten the array and restored it. It runs only when the GIL is let go."""
-    array, ended, interval = np.arange(2048.0), threading.Event(), sys.getswitchinterval()
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    array = np.arange(2048.0)
     model = around(lambda self, x: self.body(x) + torch.zeros(()).add(read(array)).sum())
-
-    def serve():
-        while not ended.is_set():
-            time.sleep(0.0005)
-
-    thread = threading.Thread(target=serve)
     sys.setswitchinterval(10)
-    thread.start()
-    try:
-        call = Call(["x"], (rows(),), {})
-        run = trace(Forward(model, call, torch.device("cpu")), call.shapes, []).run
-    finally:
-        ended.set()
-        thread.join()
-        sys.setswitchinterval(interval)
+    run = traced_beside_a_thread(model, 0.0005)
     assert run.baseline.is_sure == is_sure
 
 
@@ -227,21 +233,9 @@ def test_a_model_whose_check_outlasts_a_turn_of_the_gil_is_still_bound(request):
     """Here the turn is short, and elsewhere the model is large."""
     request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     model = around(lambda self, x: self.body(x), spare=nn.ModuleList(nn.Linear(1, 1) for _ in range(100)))
-    ended = threading.Event()
-
-    def serve():
-        while not ended.is_set():
-            time.sleep(0)
-
     sys.setswitchinterval(50e-6)
-    interval, thread = sys.getswitchinterval(), threading.Thread(target=serve)
-    thread.start()
-    try:
-        call = Call(["x"], (rows(),), {})
-        run = trace(Forward(model, call, torch.device("cpu")), call.shapes, []).run
-    finally:
-        ended.set()
-        thread.join()
+    interval = sys.getswitchinterval()
+    run = traced_beside_a_thread(model, 0)
     assert run.baseline.is_sure
     assert sys.getswitchinterval() == interval
 
